@@ -1,7 +1,9 @@
 import collections
+import functools
 import itertools
 import json
 import random
+import types
 
 import numpy as np
 import pytest
@@ -266,19 +268,65 @@ def test_a_stream_refuses_other_workers():
         make("stream", num_workers=2).load_state_dict(state)
 
 
-def test_a_sampler_with_a_memory_is_found_out():
+@pytest.mark.parametrize("index", [int, np.int64])
+@pytest.mark.parametrize("batch_size", [2, None])
+def test_a_sampler_with_a_memory_is_found_out(batch_size, index):
     class Cursor:
         start = 0
 
         def __iter__(self):
             self.start += 4
-            return iter(range(self.start, self.start + 4))
+            return map(index, range(self.start, self.start + 4))
 
-    first, second = (ResumableLoader(DataLoader(range(99), 2, sampler=Cursor()), seed=0) for _ in range(2))
+    first, second = (ResumableLoader(DataLoader(range(99), batch_size, sampler=Cursor()), seed=0) for _ in range(2))
     list(first)
     second.load_state_dict(state_after(first, 1))
     with pytest.raises(ValueError, match="the sampler now gives other indices for batch 0"):
         list(second)
+
+
+def add_noise(samples, rng):
+    return [samples, rng.random()]
+
+
+class Collator:
+    def __init__(self):
+        self.rng = random.Random(1)
+
+    def collate(self, samples):
+        return add_noise(samples, self.rng)
+
+
+@pytest.mark.parametrize(
+    "make_collate",
+    [lambda: functools.partial(add_noise, rng=random.Random(1)), lambda: Collator().collate],
+    ids=["partial", "bound method"],
+)
+def test_a_generator_that_the_collate_function_holds(make_collate):
+    check_every_stop(lambda: ResumableLoader(DataLoader(range(6), 2, collate_fn=make_collate()), seed=0))
+
+
+@pytest.mark.parametrize("batch", [np.zeros(2, int), torch.zeros(2, dtype=torch.int64)], ids=["array", "tensor"])
+def test_a_sampler_that_fills_one_array_again_and_again(batch):
+    class Refilling:
+        def __iter__(self):
+            for number in range(3):
+                batch[:] = number
+                yield batch
+
+    loader = ResumableLoader(DataLoader(range(3), batch_sampler=Refilling()), seed=0)
+    assert [found.tolist() for found in loader] == [[0, 0], [1, 1], [2, 2]]
+
+
+def test_a_rank_in_a_samplers_config_warns_and_the_advice_works(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    sampler = TokenBudget()
+    sampler.config = types.SimpleNamespace(lora_rank=8)
+    with pytest.warns(UserWarning, match="taken to split the data, because it holds .*config.lora_rank"):
+        ResumableLoader(DataLoader(range(11), batch_sampler=sampler), seed=0)
+    sampler.rank = 0
+    ResumableLoader(DataLoader(range(11), batch_sampler=sampler), seed=0)
 
 
 def test_looking_at_a_batch_warns_and_a_save_after_a_break_says_so(capsys):
@@ -298,6 +346,8 @@ def test_misuse():
                 list(loader)
     with pytest.raises(TypeError, match="needs a DataLoader .* got a Augmented"):
         ResumableLoader(Augmented(), seed=0)
+    with pytest.raises(ValueError, match="skip_rest_of_epoch"):
+        plain(skip_rest_of_epoch=-1)
     with pytest.raises(ValueError, match="format version 2"):
         loader.load_state_dict({"version": 2})
 

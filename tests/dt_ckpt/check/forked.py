@@ -6,7 +6,7 @@ import runpy
 import sys
 
 from dt_ckpt._check import check, probe, report
-from dt_ckpt._check.records import VARIABLE, Orders, Records
+from dt_ckpt._check.records import ENVIRONMENT_VARIABLE, Records, RunSettings
 from dt_ckpt._check.runs import Runner
 
 from ...ranks import patch
@@ -27,7 +27,7 @@ def check_forked(ranks, monkeypatch, words, size=1):
         records = Records(self._scratch / str(self._starts))
         records.folder.mkdir()
         self.out.mkdir(exist_ok=True)
-        env = {VARIABLE: json.dumps(Orders(str(self.out), str(records.folder), saves))}
+        env = {ENVIRONMENT_VARIABLE: json.dumps(RunSettings(str(self.out), str(records.folder), saves))}
         for outcome in ranks.outcomes(size, _script, self._command, group=False, env=lambda _: env):
             assert not outcome.error, outcome.error
         return records

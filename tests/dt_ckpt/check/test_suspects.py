@@ -47,7 +47,7 @@ def main():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
     state = dict(model=model, optimizer=optimizer)
     {setup}
-    ckpt = dt_ckpt.Checkpointer(sys.argv[1], state, keep_last=1, background={background})
+    ckpt = dt_ckpt.Checkpointer(sys.argv[1], state, keep_last=1, background={background}, per_rank={per_rank})
     start = ckpt.resume()
     remaining = 20 - start
     loader = torch.utils.data.DataLoader(data[4 * start :], 4)
@@ -69,6 +69,7 @@ DEFAULTS = dict.fromkeys(["setup", "after_resume", "before", "after", "after_sav
     "seed": "seed_step(step)",
     "update": "optimizer.zero_grad(); loss.backward(); optimizer.step()",
     "background": False,
+    "per_rank": None,
 }
 SCHEDULE = "schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)"
 IN_MAIN = "train.py, main()"
@@ -241,3 +242,23 @@ def test_a_script_that_is_not_deterministic_is_not_blamed_on_the_resume(check):
     found, text = check(before="batch = batch * random.SystemRandom().random() if step > 3 else batch")
     assert (found["verdict"], found["step"], found["suspects"]) == ("not deterministic", 6, [])
     assert "model.first.weight is float32[4, 4] of norm" in text
+
+
+def test_a_resumed_run_that_does_not_stop_early_as_the_unbroken_one_did(check):
+    found, text = check(setup="patience = 7", after_save="patience -= 1\n        if not patience: break")
+    assert (found["verdict"], found["suspects"][0]["name"]) == ("diverges", "patience")
+    assert "it trains on, and the unbroken run has ended after step 6" in found["first_difference"], text
+
+
+def test_a_small_difference_within_an_object_that_torch_may_load(check):
+    setup = "globals()['Box'] = Box = dataclasses.make_dataclass('Box', ['x']); Box.__module__ = '__main__'; "
+    setup += "torch.serialization.add_safe_globals([Box]); state['boxes'] = boxes = [Box(torch.ones(9999))]"
+    found, text = check(setup=setup, after="boxes[0].x[5000] = start")
+    assert found["verdict"] == "diverges", text
+
+
+def test_an_entry_of_per_rank_does_not_hide_one_of_that_name_in_state(check):
+    found, text = check(
+        setup="state['n'] = n = dict(seen=0)", per_rank="dict(n=dict(seen=0))", after="n['seen'] = start"
+    )
+    assert found["verdict"] == "diverges", text

@@ -154,6 +154,12 @@ def test_a_pattern_settles_it(tmp_path, name, pattern):
     assert dt_ckpt.latest(tmp_path, pattern).step == 12
 
 
+@pytest.mark.parametrize("pattern", ["m_*", "m_{step}*", "m_{step}.*"])
+def test_a_pattern_leaves_out_what_is_still_being_written(tmp_path, pattern):
+    make(tmp_path, "m_1.pt", "m_2.pt.tmp", "m_3.pt.part")
+    assert dt_ckpt.latest(tmp_path, pattern).step == 1
+
+
 def test_a_folder_of_samples_is_no_checkpoint(tmp_path):
     make(
         tmp_path, "step-00000005.pt", "step-00000009/", "step-00000009/0.png", "iter_7/", "iter_7/a/", "iter_7/a/1.JPG"

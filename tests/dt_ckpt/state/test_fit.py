@@ -141,3 +141,16 @@ def test_an_enum(tmp_path):
         save(tmp_path, {"loop": {"phase": Phase.MAIN}})
         resume(tmp_path, {"loop": (loop := {"phase": Phase.WARMUP})})
     assert loop["phase"] is Phase.MAIN
+
+
+def test_an_optimizer_over_other_parameters(tmp_path):
+    def build(trained, name="optimizer"):
+        nets = {"actor": constant_layer(1), "critic": constant_layer(2)}
+        return {**nets, name: optim.AdamW(nets[trained].parameters())}
+
+    save(tmp_path, build("actor"))
+    with pytest.warns(UserWarning, match="saved over actor.weight, and gives its moments to critic.weight here"):
+        resume(tmp_path, build("critic"))
+    assert resume(tmp_path, build("actor")) == 1
+    with pytest.warns(UserWarning, match="holds 'optimizer'"):
+        assert resume(tmp_path, build("critic", "second"), allow_missing="second") == 1

@@ -8,6 +8,7 @@ import pathlib
 import random
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -137,6 +138,32 @@ def test_a_record_whose_class_cannot_be_found(tmp_path, monkeypatch):
     assert again == episodes
 
 
+def test_records_of_one_name_from_two_modules(tmp_path, monkeypatch):
+    classes = [collections.namedtuple("Step", "value", module=name) for name in ("actor", "critic")]
+    for kind in classes:
+        monkeypatch.setitem(sys.modules, kind.__module__, types.SimpleNamespace(Step=kind))
+    steps = [classes[0](0)]
+    save(tmp_path, {"steps": steps}, lambda: steps.append(classes[1](1)))
+    resume(tmp_path, {"steps": (again := [classes[0](0)])})
+    assert [type(step) for step in again] == classes
+
+
+def test_a_frozen_dataclass_keeps_its_new_field(tmp_path):
+    old = dataclasses.make_dataclass("Best", ["score"], frozen=True)
+    new = dataclasses.make_dataclass("Best", ["score", "epoch"], frozen=True)
+    progress = {"best": old(0)}
+    save(tmp_path, {"progress": progress}, lambda: progress.update(best=old(7)))
+    resume(tmp_path, {"progress": (again := {"best": new(0, -1)})})
+    assert again == {"best": new(7, -1)}
+
+
+def test_a_scalar_that_the_run_has_given_a_dimension(tmp_path):
+    totals = {"loss": torch.zeros(())}
+    save(tmp_path, {"totals": totals}, lambda: totals.update(loss=torch.ones(1)))
+    resume(tmp_path, {"totals": (again := {"loss": torch.zeros(())})})
+    assert again["loss"].tolist() == [1]
+
+
 def test_generators_and_nested_modules_load_with_stock_torch(tmp_path):
     @dataclasses.dataclass
     class Progress:
@@ -155,6 +182,18 @@ def test_a_numpy_generator_does_not_spawn_the_same_children_again(tmp_path):
     save(tmp_path, {"rng": first}, lambda: first.spawn(2))
     resume(tmp_path, {"rng": (second := np.random.default_rng(0))})
     assert second.spawn(1)[0].random() == first.spawn(1)[0].random()
+
+
+@pytest.mark.skipif(not hasattr(np.random.Generator, "spawn"), reason="this NumPy cannot spawn")
+@pytest.mark.parametrize("fresh", [list, lambda: [np.random.default_rng(0)]], ids=["rebuilt", "in place"])
+def test_a_numpy_generator_that_the_run_has_spawned_spawns_the_same(tmp_path, fresh):
+    def replace():
+        rngs[:] = np.random.default_rng(2**100).spawn(1)
+
+    save(tmp_path, {"rngs": (rngs := fresh())}, replace)
+    resume(tmp_path, {"rngs": (restored := fresh())})
+    assert restored[0].spawn(1)[0].random() == rngs[0].spawn(1)[0].random()
+    assert restored[0].random() == rngs[0].random()
 
 
 def test_another_kind_of_generator(tmp_path):

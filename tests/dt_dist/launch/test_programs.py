@@ -73,13 +73,19 @@ def test_spawn_returns_results_and_runs_the_doctor(ranks, capfd):
 
 def _fail(how):
     if dt_dist.rank() == 1:
-        {"raise": lambda: 1 / 0, "kill": lambda: os.kill(os.getpid(), signal.SIGKILL)}[how]()
+        if how == "raise":
+            raise ZeroDivisionError
+        os.kill(os.getpid(), how)
     torch.distributed.barrier()
 
 
 @pytest.mark.parametrize(
     ("how", "message"),
-    [("raise", "(?s)rank 1 raised.*in _fail.*ZeroDivisionError"), ("kill", "rank 1 was killed by SIGKILL")],
+    [
+        ("raise", "(?s)rank 1 raised.*in _fail.*ZeroDivisionError"),
+        (signal.SIGKILL, "rank 1 was killed by SIGKILL"),
+        pytest.param(40, "rank 1 was killed by signal 40", marks=pytest.mark.optin("chaos")),
+    ],
 )
 def test_spawn_names_the_first_failure(how, message):
     with pytest.raises(dt_dist.RankError, match=message):

@@ -187,6 +187,14 @@ def test_the_backend_decides_where_data_travels(backends, tensors, objects, monk
     assert str(_wire.choose_device(backends, prefer_cpu=True)) == objects
 
 
+def _in_capitals(rank):
+    return [dt_dist.init("GLOO").backend for _ in range(2)]
+
+
+def test_a_backend_in_capitals(ranks):
+    assert ranks.run(1, _in_capitals, group=False) == [["gloo", "gloo"]]
+
+
 def _restart(rank, keep_model):
     models = []
     for _ in range(2):

@@ -189,7 +189,7 @@ def _check(args: argparse.Namespace) -> _Result:
         return _Result({"error": str(error)}, [], 2)
     except KeyboardInterrupt:
         return _Result({"error": "interrupted"}, [], 130)
-    return _Result(report.as_json(findings), report.as_lines(findings), 0 if findings.verdict == "exact" else 1)
+    return _Result(report.as_json(findings), report.as_lines(findings), 0 if findings.outcome == "exact" else 1)
 
 
 def _export(args: argparse.Namespace) -> _Result:

@@ -18,7 +18,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch.utils.data import ConcatDataset, IterableDataset
 
@@ -30,6 +30,7 @@ from ._stages import BatchSizes, by_first_step
 
 _BITS = 96  # of a fraction in fixed point
 _ONE = 1 << _BITS
+_NOT_A_DATASET = "A Mixture is endless, and has no length and no items. Pass it to step_loader."
 
 Weights = Mapping[str, float]
 
@@ -133,10 +134,10 @@ class Mixture:
         self._names = list(dict.fromkeys(first_used))
 
     def __len__(self) -> int:
-        raise TypeError("A Mixture is endless, and has no length and no items. Pass it to step_loader.")
+        raise TypeError(_NOT_A_DATASET)
 
-    def __getitem__(self, index: object) -> int:
-        return len(self)
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(_NOT_A_DATASET)
 
     def counts(self, step: int, global_batch_size: int | Mapping[int, int]) -> dict[str, int]:
         """How many samples each source has given in the first ``step`` steps, over all ranks."""

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import random
 import re
 import types
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from ._common import rank as _rank
 from ._derive import MASK32, derive_seed
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
@@ -46,12 +49,32 @@ def _contents(part: object) -> Mapping[Any, object]:
         return dict(enumerate(part)) if len(part) <= _LONGEST_CONTAINER else {}
     if isinstance(part, dict):
         return part if len(part) <= _LONGEST_CONTAINER else {}
+    if isinstance(part, functools.partial):
+        return {"args": part.args, **part.keywords}
     return vars(part) if type(part).__dictoffset__ else {}
 
 
-def knows_the_ranks(parts: Mapping[str, object]) -> bool:
-    """Whether a sampler has an attribute such as ``rank``, and so presumably splits the data itself."""
-    return any(_RANK_NAME.search(str(key)) for part in parts.values() for key in _contents(part))
+def attributes_of_owner(method: object, name: str, *, leave_out: object) -> dict[str, object]:
+    """For a bound method, its object's attributes by path. It goes no deeper, since that may be a whole trainer."""
+    if not isinstance(method, types.MethodType) or method.__self__ is leave_out:
+        return {}
+    return {f"{name}.{key}": value for key, value in _contents(method.__self__).items()}
+
+
+def splits_the_data(parts: Mapping[str, object]) -> bool:
+    """Whether a sampler has an attribute such as ``rank``, and so presumably gives each rank a share."""
+    signs = {
+        f"{path}.{key}": part for path, part in parts.items() for key in _contents(part) if _RANK_NAME.search(str(key))
+    }
+    is_certain = any(isinstance(part, Iterable) and not isinstance(part, Mapping) for part in signs.values())
+    if signs and not is_certain and _rank.world_size() > 1:  # it is only in a config or the like, as lora_rank may be
+        warnings.warn(
+            f"ResumableLoader: the sampler is taken to split the data, because it holds {next(iter(signs))}, and so is "
+            "seeded alike on all ranks. If it does split it, give it an attribute `rank`. If not, all ranks load the "
+            "same batches: have it keep only the settings that it uses.",
+            stacklevel=4,
+        )
+    return bool(signs)
 
 
 def generators_among(parts: Mapping[str, object]) -> dict[str, Generator]:

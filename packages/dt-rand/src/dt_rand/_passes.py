@@ -16,6 +16,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
@@ -41,7 +42,8 @@ class ReplayError(Exception):
 
 
 def _generators_of(dataset: object, collate: object) -> dict[str, _parts.Generator]:
-    return _parts.generators_among(_parts.find_parts(dataset, "dataset") | _parts.find_parts(collate, "collate_fn"))
+    parts = _parts.find_parts(dataset, "dataset") | _parts.find_parts(collate, "collate_fn")
+    return _parts.generators_among(parts | _parts.attributes_of_owner(collate, "collate_fn", leave_out=dataset))
 
 
 def _worker_settings(loader: DataLoader[Any]) -> dict[str, Any]:
@@ -102,9 +104,18 @@ class _Requests:
 
 def _checksum(indices: Any) -> int:
     try:
-        return zlib.crc32(array.array("q", [indices] if isinstance(indices, int) else indices))
+        return zlib.crc32(array.array("q", [indices] if isinstance(indices, int | np.integer) else indices))
     except (TypeError, OverflowError):  # keys of another kind
         return 0
+
+
+def _own_copy(indices: object) -> object:
+    """A sampler may fill one list or array again and again."""
+    if isinstance(indices, torch.Tensor):
+        return indices.clone()
+    if isinstance(indices, list | np.ndarray):
+        return indices.copy()
+    return indices
 
 
 class MapPasses:
@@ -119,7 +130,7 @@ class MapPasses:
         self._generators = _parts.generators_among(parts)
         # A sampler that splits the data must shuffle alike on all ranks, or as its own generators' seeds say.
         # Any other must not, or all ranks would load the same.
-        splits_data = _parts.knows_the_ranks(parts)
+        splits_data = _parts.splits_the_data(parts)
         self._sampler_key = "all ranks" if splits_data else rank
         self.generator_seeds = {
             path: _parts.fingerprint(generator) if splits_data else rank for path, generator in self._generators.items()
@@ -149,8 +160,8 @@ class MapPasses:
         """The epoch from ``start`` on. ``checksum`` is that of the batch before, or None if another rank counted."""
         all_indices = self._indices(epoch)
         if start > 0:
-            before = list(itertools.islice(all_indices, start - 1, start))
-            if checksum is not None and (not before or _checksum(before[0]) != checksum):
+            last_skipped = next(itertools.islice(all_indices, start - 1, start), None)
+            if checksum is not None and (last_skipped is None or _checksum(last_skipped) != checksum):
                 raise ReplayError(f"the sampler now gives other indices for batch {start - 1}")
         checksums: collections.deque[int] = collections.deque()  # of the batches that are being loaded
 
@@ -172,8 +183,7 @@ class MapPasses:
                 reseed_cpu(words, number)
                 if sampler is None:
                     sampler = iter(self._sampler)
-                # A sampler may fill one list again and again.
-                block = [item[:] if isinstance(item, list) else item for item in itertools.islice(sampler, _BLOCK)]
+                block = [_own_copy(item) for item in itertools.islice(sampler, _BLOCK)]
             yield from block
             if len(block) < _BLOCK:
                 return

@@ -54,13 +54,19 @@ class ResumableLoader:
         self._seed = whole_number("seed", seed)
         data_rank = _rank.rank() if rank is None else whole_number("rank", rank, 0)
         self._is_stream = isinstance(loader.dataset, IterableDataset)
-        self._passes = (StreamPasses if self._is_stream else MapPasses)(loader, self._seed, data_rank)
+        self._passes: MapPasses | StreamPasses
+        if self._is_stream:
+            self._passes = StreamPasses(loader, self._seed, data_rank)
+        else:
+            self._passes = MapPasses(loader, self._seed, data_rank)
+        if skip_rest_of_epoch is not None:
+            skip_rest_of_epoch = whole_number("skip_rest_of_epoch", skip_rest_of_epoch, 0)
         self._skip_rest_of_epoch = skip_rest_of_epoch
         self._epoch = 0
         self._position = 0  # the batches of that epoch that have been handed out
         self._checksum: int | None = None  # of the last of them, if it was this rank's
         self._left_after = 0  # the position at which the pass before was given up, if it was
-        self._settings: dict[str, Any] = {}  # that the epoch has begun with
+        self._settings: dict[str, int | None] = {}  # that the epoch has begun with
         self._is_skipping = False
         self._open_pass: object = None  # stands for the pass that is under way
 
@@ -146,7 +152,7 @@ class ResumableLoader:
         self._is_skipping = False
         self._open_pass = None
 
-    def _shared_settings(self) -> dict[str, Any]:
+    def _shared_settings(self) -> dict[str, int | None]:
         batch_size = getattr(self._loader.batch_sampler, "batch_size", None)
         return {
             "seed": self._seed,
@@ -155,14 +161,16 @@ class ResumableLoader:
             "num_workers": self._loader.num_workers if self._is_stream else None,
         }
 
-    def _settings_of_this_rank(self) -> dict[str, Any]:
+    def _settings_of_this_rank(self) -> dict[str, int | None]:
         dataset = self._loader.dataset
-        settings = {f"generator {path}": seed for path, seed in self._passes.generator_seeds.items()}
+        settings: dict[str, int | None] = {
+            f"generator {path}": seed for path, seed in self._passes.generator_seeds.items()
+        }
         if isinstance(dataset, Sized) and not self._is_stream:
             settings["len(dataset)"] = len(dataset)
         return settings
 
-    def _refuse_changes(self, settings: Mapping[str, Any]) -> None:
+    def _refuse_changes(self, settings: Mapping[str, int | None]) -> None:
         for name, value in settings.items():
             if self._settings.get(name, value) != value:
                 if name.startswith("generator"):
@@ -172,7 +180,7 @@ class ResumableLoader:
     def _cannot_resume(self, reason: str) -> ValueError:
         return ValueError(
             f"ResumableLoader cannot go on after batch {self._position} of epoch {self._epoch}: {reason}. Finish the "
-            f"epoch as it began, or pass skip_rest_of_epoch={self._epoch} to go on with the next."
+            f"epoch as it began, or pass skip_rest_of_epoch={self._epoch} to ResumableLoader to go on with the next."
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -201,13 +209,15 @@ class ResumableLoader:
             self._passes.set_epoch(self._epoch)
             self._refuse_changes(self._shared_settings() | self._settings_of_this_rank())
         if self._is_skipping:
-            self._tell(f"skipping epoch {self._epoch} after batch {self._position}, as skip_rest_of_epoch asks.")
+            self._print_on_rank_0(
+                f"skipping epoch {self._epoch} after batch {self._position}, as skip_rest_of_epoch asks."
+            )
         elif self._left_after:
-            self._tell(
+            self._print_on_rank_0(
                 f"the loop had left epoch {self._epoch - 1} after batch {self._left_after}, so epoch {self._epoch} is "
                 "next. To go on within an epoch, save before leaving the loop."
             )
 
-    def _tell(self, text: str) -> None:
+    def _print_on_rank_0(self, text: str) -> None:
         if _rank.rank() == 0:
             print(f"ResumableLoader: {text}", file=sys.stderr)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from . import suspects as _suspects
-from .records import Fingerprint, Records
+from .records import Fingerprint, Node, Records, Variables
 from .runs import RunError, Runner
 from .suspects import Moments, Suspect
 
@@ -23,14 +23,14 @@ class Difference(NamedTuple):
 
     step: int
     entries: list[str]
-    first: str  # value, in words
+    first: str  # the first value that differs, in words
 
 
 @dataclasses.dataclass
 class Findings:
-    """The outcome."""
+    """All that the check has found out."""
 
-    verdict: Literal["exact", "diverges", "not deterministic"]
+    outcome: Literal["exact", "diverges", "not deterministic"]
     steps: list[int]  # at which the unbroken run has saved
     difference: Difference | None = None
     suspects: list[Suspect] = dataclasses.field(default_factory=list)  # most likely first
@@ -56,18 +56,19 @@ def check(command: Sequence[str], *, saves: int, timeout: float) -> Findings:
             return Findings("not deterministic", steps, difference)
         for number, step in enumerate(steps[:-1][:_RESUMES], 1):
             next_steps = steps[number:] if number == _RESUMES else [steps[number]]
+            must_end = len(steps) < saves and next_steps[-1] == steps[-1]  # as the unbroken run did, by itself
             try:
-                resumed = runner.start(f"resuming from step {step}", len(next_steps))
+                resumed = runner.start(f"resuming from step {step}", saves if must_end else len(next_steps))
                 _compare_variables(findings, step, unbroken, repeated, resumed)
                 if (resumed_steps := set(resumed.read("resumed").values())) != {step}:
                     raise runner.error(f"It began at step {min(resumed_steps, default=0)}, and not at {step}.")
-                findings.difference = _first_difference(unbroken, resumed, next_steps)
+                findings.difference = _first_difference(unbroken, resumed, next_steps) or _overrun(resumed, steps[-1])
             except RunError as error:
                 findings.difference, findings.error = Difference(step, [], ""), str(error)
             if findings.difference:
-                findings.verdict = "diverges"
+                findings.outcome = "diverges"
                 break
-    if findings.verdict == "exact":
+    if findings.outcome == "exact":
         findings.suspects = [suspect for suspect in findings.suspects if not suspect.needs_a_divergence]
     return findings
 
@@ -107,6 +108,14 @@ def _first_difference(expected: Records, actual: Records, steps: list[int]) -> D
     return None
 
 
+def _overrun(resumed: Records, last_step: int) -> Difference | None:
+    """For a run that trains on where the unbroken one has ended."""
+    for step in resumed.steps():
+        if step > last_step:
+            return Difference(step, [], f"it trains on, and the unbroken run has ended after step {last_step}")
+    return None
+
+
 def _compare_variables(findings: Findings, step: int, unbroken: Records, repeated: Records, resumed: Records) -> None:
     """Add the suspects of all ranks that have not been named for an earlier step."""
     earlier = {(suspect.where, suspect.name) for suspect in findings.suspects}
@@ -115,16 +124,25 @@ def _compare_variables(findings: Findings, step: int, unbroken: Records, repeate
     ranks = list(unbroken.read("resumed"))
     on_rank0 = unbroken.variables(begun, ranks[0])
     for rank in ranks:
-        compared = [records.variables(begun, rank) for records in (unbroken, repeated, resumed)]
-        if None in compared:
+        first, second, after_resume = (records.variables(begun, rank) for records in (unbroken, repeated, resumed))
+        if first is None or second is None or after_resume is None:
             findings.left_out.append(f"all variables at step {step}, which no forward or backward pass followed")
             continue
-        earlier_moments = [unbroken.variables(name, rank) for name in (f"at-save-{step}", "begun-0")]
-        moments = [*compared, *earlier_moments, on_rank0 if rank != ranks[0] else None]
-        graphs = Moments(*(variables.graph if variables else [] for variables in moments))
+        graphs = Moments(
+            unbroken=first.graph,
+            repeated=second.graph,
+            resumed=after_resume.graph,
+            at_save=_graph_of(unbroken.variables(f"at-save-{step}", rank)),
+            at_start=_graph_of(unbroken.variables("begun-0", rank)),
+            on_rank0=[] if rank == ranks[0] else _graph_of(on_rank0),
+        )
         for suspect in _suspects.find(graphs, step):
             if (suspect.where, suspect.name) not in earlier:
                 merged.setdefault((suspect.where, suspect.name), suspect).ranks.append(rank)
-        findings.left_out += compared[0].left_out if compared[0] else []
+        findings.left_out += first.left_out
     findings.left_out = list(dict.fromkeys(findings.left_out))
     findings.suspects = sorted([*findings.suspects, *merged.values()], key=lambda suspect: suspect.likelihood)
+
+
+def _graph_of(variables: Variables | None) -> list[Node]:
+    return [] if variables is None else variables.graph

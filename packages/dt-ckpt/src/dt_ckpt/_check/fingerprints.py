@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._files.trees import is_sharded
+from .._files.trees import is_sharded, leaves
 from .records import Fingerprint
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 SCALARS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath, enum.Enum, torch.dtype)
 _LONGEST_BRIEF = 40
+_DEEPEST_OBJECT = 4  # objects may refer to each other
 
 
 def _digest(data: bytes | memoryview) -> str:
@@ -89,12 +90,17 @@ def of_global_streams() -> dict[str, Fingerprint]:
     return {f"{name}'s global random stream": of_generator_state(state) for name, state in states.items()}
 
 
-def of_saved_value(value: object) -> Fingerprint:
+def of_saved_value(value: object, depth: int = 0) -> Fingerprint:
     """Of a leaf of a checkpoint, all of it."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return of_array(local_part(value), tuple(value.shape))
     if isinstance(value, set | frozenset):
         return of_scalar(sorted(map(repr, value)))
-    if type(value).__repr__ is object.__repr__:  # which holds an address
-        return of_scalar(getattr(value, "__dict__", type(value)))
-    return of_scalar(value)
+    if isinstance(value, SCALARS) or not hasattr(value, "__dict__"):
+        shows_its_address = type(value).__repr__ is object.__repr__
+        return of_scalar(type(value) if shows_its_address else value)
+    # An object that the user has allowed torch to load. Its repr may round its tensors, or leave them out.
+    attributes = leaves(vars(value)) if depth < _DEEPEST_OBJECT else ()
+    digests = [(where, of_saved_value(leaf, depth + 1).digest) for where, leaf in attributes]
+    digest = of_scalar(digests).digest
+    return Fingerprint(digest, f"{type(value).__name__} {digest[:6]}")

@@ -1,4 +1,4 @@
-"""The ``Checkpointer`` that a script gets under the resume check. It writes ``Records``, and stops on orders."""
+"""The ``Checkpointer`` that a script gets under the resume check. It writes ``Records``, and stops where it is told to."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .._run import checkpointer as _checkpointer
 from .._run.saving import Gathered, RankReport
 from .._state.layout import PER_RANK
 from . import fingerprints
-from .records import VARIABLE, Orders, Records
+from .records import ENVIRONMENT_VARIABLE, Records, RunSettings
 from .walk import UserCode, read_variables
 
 _WAIT_TO_BE_KILLED_SECONDS = 60
@@ -35,11 +35,11 @@ class Checkpointer(_checkpointer.Checkpointer):
     _one_is_watched = False
 
     def __init__(self, directory: str | os.PathLike[str], state: Mapping[str, Any], **options: Any) -> None:
-        self._orders = Orders(*json.loads(os.environ[VARIABLE]))
-        self._records = Records(self._orders.records)
+        self._settings = RunSettings(*json.loads(os.environ[ENVIRONMENT_VARIABLE]))
+        self._records = Records(self._settings.records)
         self._last_step: int | None = None  # None unless this one is watched
         self._saves = 0
-        is_in_scratch = Path(local_path(directory)).resolve().is_relative_to(self._orders.out)
+        is_in_scratch = Path(local_path(directory)).resolve().is_relative_to(self._settings.out)
         if not is_in_scratch and not options.get("read_only"):
             self._halt("refused", f"The script keeps its checkpoints in {directory}, which is not under {{out}}.")
         options.pop("mirror", None)  # the real run's mirror is left alone
@@ -63,7 +63,7 @@ class Checkpointer(_checkpointer.Checkpointer):
             return
         self._last_step = int(step)
         self._saves += 1
-        if self._saves == self._orders.saves:
+        if self._saves == self._settings.saves:
             self.wait()
             self._meet("dt-ckpt check").run_on_first(lambda: None)  # all have then written their records
             self._halt("stopped", None)
@@ -77,7 +77,10 @@ class Checkpointer(_checkpointer.Checkpointer):
             for where, value in leaves(gathered.state.sections):
                 is_share = any(where[: len(optimizer)] == optimizer for optimizer in gathered.state.partitioned)
                 if self._rank == 0 or where[0] == PER_RANK or is_sharded(value) or is_share:
-                    saved[dotted(where[1:])] = fingerprints.of_saved_value(value)
+                    name = dotted(where[1:])
+                    if name in saved:  # state has an entry of the same name
+                        name = f"{name} (in {where[0]})"
+                    saved[name] = fingerprints.of_saved_value(value)
             self._records.write(f"save-{gathered.report.step}", _rank.rank(), saved)
         return gathered, reports
 

@@ -8,10 +8,10 @@ import os
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-VARIABLE = "DT_CKPT_CHECK"  # holds the Orders, as JSON
+ENVIRONMENT_VARIABLE = "DT_CKPT_CHECK"  # holds the RunSettings, as JSON
 
 
-class Orders(NamedTuple):
+class RunSettings(NamedTuple):
     """For one start of the script."""
 
     out: str  # the run's folder

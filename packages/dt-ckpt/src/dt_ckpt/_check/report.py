@@ -17,7 +17,7 @@ def as_json(findings: Findings) -> dict[str, object]:
     """The suspects are in the order of the text."""
     difference = findings.difference
     return {
-        "verdict": findings.verdict,
+        "verdict": findings.outcome,
         "step": difference and difference.step,
         "first_difference": difference and difference.first,
         "suspects": [
@@ -30,8 +30,8 @@ def as_json(findings: Findings) -> dict[str, object]:
 
 
 def as_lines(findings: Findings) -> list[str]:
-    """The verdict, the suspects, and what was not looked at."""
-    lines = _verdict(findings)
+    """The outcome, the suspects, and what was not looked at."""
+    lines = _outcome(findings)
     if findings.suspects:
         when = f"when step {' or '.join(map(str, sorted({suspect.step for suspect in findings.suspects})))} began"
         if findings.difference:
@@ -39,19 +39,19 @@ def as_lines(findings: Findings) -> list[str]:
         else:
             lines.append(f"Note: these held other values {when}. That has not reached a checkpoint yet:")
         lines += _table(findings)
-    elif findings.verdict == "diverges" and not findings.error:
+    elif findings.outcome == "diverges" and not findings.error:
         lines.append("No variable that the check can see differed. On three or more ranks, use dt_dist.ddp.")
     if findings.left_out:
         lines.append(f"Left out of the search for suspects: {truncated_list(findings.left_out)}.")
     return lines
 
 
-def _verdict(findings: Findings) -> list[str]:
+def _outcome(findings: Findings) -> list[str]:
     difference = findings.difference
     if difference is None:
         steps = _listed([str(step) for step in findings.steps])
         return [f"The resume is exact: two unbroken runs and a resumed one agree at steps {steps}."]
-    if findings.verdict == "not deterministic":
+    if findings.outcome == "not deterministic":
         return [
             f"The script is not deterministic, resumed or not. Unbroken runs differ at step {difference.step}:",
             f"  {difference.first}",

@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from .records import VARIABLE, Orders, Records
+from .records import ENVIRONMENT_VARIABLE, Records, RunSettings
 
 _PROGRESS_SECONDS = 30
 _LAUNCHER_SECONDS = 5  # for srun or mpirun to end their ranks on other hosts
@@ -53,8 +53,8 @@ class Runner:
         records = Records(self._scratch / f"records-{self._starts}")
         records.folder.mkdir()
         self.out.mkdir(exist_ok=True)
-        orders = json.dumps(Orders(str(self.out), str(records.folder), saves))
-        env = {**os.environ, VARIABLE: orders, "PYTHONUNBUFFERED": "1", "WANDB_MODE": "disabled"}
+        settings = json.dumps(RunSettings(str(self.out), str(records.folder), saves))
+        env = {**os.environ, ENVIRONMENT_VARIABLE: settings, "PYTHONUNBUFFERED": "1", "WANDB_MODE": "disabled"}
         print(f"dt-ckpt check: {title}", file=sys.stderr, flush=True)
         with open(self._scratch / "output", "wb") as output:
             process = subprocess.Popen(
@@ -63,7 +63,7 @@ class Runner:
             try:
                 self._wait(process, records, saves)
             finally:
-                _end_all(process, f"{VARIABLE}={orders}".encode())
+                _end_all(process, f"{ENVIRONMENT_VARIABLE}={settings}".encode())
         if refusals := records.read("refused"):
             raise self.error(f"{refusals[min(refusals)]} Put {{out}} where the command takes the run's folder.")
         return records

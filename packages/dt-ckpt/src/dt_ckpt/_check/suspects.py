@@ -126,7 +126,7 @@ def _judge(visit: _Visit, step: int) -> Suspect | None:
     if unbroken.kind == "stream":
         if is_constant:  # nothing draws from it
             return None
-        likelihood, fix = Likelihood.STREAM, "call dt_rand.seed_step(seed, step) first in each step, if it does not"
+        likelihood, fix = Likelihood.STREAM, "make sure that each step begins with dt_rand.seed_step(seed, step)"
     elif unbroken.kind == "gradient":  # those of the last step are often still there, and harmless
         likelihood, fix = Likelihood.GRADIENT, "gradients are not saved: save only after optimizer.step()"
     elif unbroken.kind == "mode":
@@ -145,7 +145,8 @@ def _judge(visit: _Visit, step: int) -> Suspect | None:
         and visit.owner_kind not in ("module", "stateful")
     ):
         starts_over = resumed.digest == nodes.at_start.digest
-        likelihood, fix = Likelihood.DATA_STARTS_OVER if starts_over else Likelihood.COMPUTED, _LOADER_FIX
+        likelihood = Likelihood.DATA_STARTS_OVER if starts_over else Likelihood.COMPUTED
+        fix = _LOADER_FIX
     else:
         likelihood, fix = _as_forgotten(visit)
         if likelihood == Likelihood.VALUE and resumed.brief == "None":  # a working variable that is still to be set

@@ -32,6 +32,7 @@ from .records import Fingerprint, Kind, Node, Variables
 _DEEPEST = 30
 _MOST_VALUES = 100_000
 _MOST_ITEMS = 200  # of one container: its first and its last hundred
+_MOST_UNRELATED_ITEMS = 20  # a dict up to this size is taken for a set of variables, each a suspect of its own
 _MOST_BYTES_EACH = 8 << 20
 _MOST_BYTES = 1 << 30
 _DT_PACKAGES = {"dt_ckpt", "dt_dist", "dt_log", "dt_rand", "dt_cli_parse"}
@@ -191,11 +192,14 @@ class _Walk:
         if type(value) is Fingerprint:
             node.digest, node.brief = value
         elif _is(value, *fingerprints.SCALARS):
-            node.kind, (node.digest, node.brief) = "scalar", fingerprints.of_scalar(value)
+            node.kind = "scalar"
+            node.digest, node.brief = fingerprints.of_scalar(value)
         elif _is(value, *fingerprints.GENERATORS):
-            node.kind, (node.digest, node.brief) = "generator", fingerprints.of_generator(value)
+            node.kind = "generator"
+            node.digest, node.brief = fingerprints.of_generator(value)
         elif _is(value, torch.Tensor, np.ndarray):
-            node.kind, (node.digest, node.brief) = "tensor", self._array(value, path)
+            node.kind = "tensor"
+            node.digest, node.brief = self._array(value, path)
             if _is(value, torch.Tensor) and value.is_leaf and (value.requires_grad or _is(value, nn.Parameter)):
                 contents = {
                     ".requires_grad": _Leaf("mode", value.requires_grad),
@@ -236,7 +240,8 @@ class _Walk:
         contents = {}
         for position, (key, item) in enumerate(items):
             contents[f"[{key!r}]" if _is(key, str, int) else f"[key {position}]"] = item
-        if base is dict and count <= 20 and not all(_is(item, torch.Tensor, np.ndarray) for item in contents.values()):
+        holds_only_arrays = all(_is(item, torch.Tensor, np.ndarray) for item in contents.values())
+        if base is dict and count <= _MOST_UNRELATED_ITEMS and not holds_only_arrays:
             node.kind = "object"
         if self._user.has_class(type(value)):
             contents |= _dotted(_attributes(value))
@@ -256,15 +261,16 @@ class _Walk:
             attributes = _attributes(value)
             return "loader", {f".{name}": attributes.get(name) for name in ("dataset", "sampler", "batch_sampler")}
         is_stateful = hasattr(kind, "load_state_dict") and hasattr(kind, "state_dict")
+        node_kind: Kind = "stateful" if is_stateful else "object"
         packages = kind.__module__.split(".")
         if self._user.has_class(kind):
-            return "stateful" if is_stateful else "object", _dotted(_attributes(value)) | {".__class__": kind}
+            return node_kind, _dotted(_attributes(value)) | {".__class__": kind}
         if is_stateful and (packages[0] == "torch" or _DT_PACKAGES.intersection(packages)):
             return "stateful", _dotted(value.state_dict())  # these are known to do no more than that
         is_sampler_or_dataset = _is(value, Sampler, Dataset)
         if is_stateful or is_sampler_or_dataset or _is(value, *NAMESPACES):
             public = {name: part for name, part in _attributes(value).items() if not name.startswith("_")}
-            return "stateful" if is_stateful else "object", _dotted(public)
+            return node_kind, _dotted(public)
         return "object", {}
 
     def _captured(self, value: Any) -> Contents:

@@ -161,13 +161,13 @@ class Meeting:
         return cast(R, decision["value"])
 
     def exchange(self, prepare: Callable[[], T]) -> dict[int, T]:
-        """Every rank's ``prepare()``, by rank."""
+        """Every rank's ``prepare()``, by rising rank."""
         if self.is_alone:
             return {self.rank: prepare()}
         values = {}
         for value, indices in self.merge(prepare, _variants):
             values.update({self.ranks[index]: value for index in indices or range(self.size)})
-        return values
+        return dict(sorted(values.items()))
 
     def run_or_raise_on_all(self, work: Callable[[], T]) -> T:
         """This rank's own ``work()``, which does not travel, unless it raised on any rank."""

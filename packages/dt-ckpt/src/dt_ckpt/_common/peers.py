@@ -63,7 +63,7 @@ class Peers:
 def _is_alive(pid: int) -> bool:
     if os.name != "posix":  # on Windows, signal 0 is not a probe
         return True
-    with contextlib.suppress(OSError, IndexError):
+    with contextlib.suppress(OSError, IndexError):  # without /proc, signal 0 decides
         status = Path(f"/proc/{pid}/stat").read_bytes()  # b"1234 (python) S ..."
         state = status.rpartition(b")")[2].split()[0]
         return state not in (b"Z", b"X")  # a process that its launcher has not yet reaped still takes signals

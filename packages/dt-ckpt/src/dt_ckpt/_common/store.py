@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _NO_TIMEOUT = timedelta(days=24)  # the most whose milliseconds fit a C int
 _LONGEST_PAUSE = 0.1  # seconds
-_FIRST_LOOK_UP = 0.01  # seconds until a caller whose read is blocking first asks whether to give up
+_FIRST_PAUSE = 0.01  # seconds until a caller whose read is blocking first asks whether to give up
 
 
 def polling() -> Iterator[float]:
@@ -142,7 +142,7 @@ class _Reader(threading.Thread):
 
     def result(self, give_up: Callable[[float], bool], settle: Callable[[], object]) -> bytes:
         start = time.monotonic()
-        pause = _FIRST_LOOK_UP
+        pause = _FIRST_PAUSE
         while not self._done.wait(pause):
             if give_up(time.monotonic() - start):
                 settle()

@@ -10,6 +10,7 @@ import re
 from typing import NamedTuple
 
 _FLAGS = re.IGNORECASE | re.VERBOSE | re.DOTALL
+_UNFINISHED = (".tmp", ".part")
 _EXTENSION = re.compile(r"\. (?: pt | pth | ckpt | bin | safetensors ) (?: \.tar )? \Z", _FLAGS)  # .pt, .pth.tar
 _OTHER_FRAMEWORK = re.compile(  # cp-0005.weights.h5, ckpt-5.index, network-snapshot-000200.pkl
     r"""
@@ -22,7 +23,7 @@ _OTHER_FRAMEWORK = re.compile(  # cp-0005.weights.h5, ckpt-5.index, network-snap
 _FOLDER_NAME = re.compile(  # 500, checkpoint-500, global_step500
     r"(?: .* (?: checkpoint | ckpt | step | iter | epoch ) s? [-_=]? )? [0-9]+", _FLAGS
 )
-_PART_OF_ONE = re.compile(  # of a checkpoint, or one that is still being written
+_INCOMPLETE = re.compile(  # one file of a checkpoint, or a checkpoint that is still being written
     r"-[0-9]{5}-of-[0-9]{5,6} \b | \A (?: rng_state | random_states )_[0-9] | \A tmp-checkpoint-", _FLAGS
 )
 _LABELLED_STEP = re.compile(  # epoch=3-step=500, iter_500_loss0.25
@@ -70,7 +71,7 @@ _BATCH_OF_AN_EPOCH = re.compile(r"recovery - [0-9]+ - [0-9]+", _FLAGS)  # timm's
 
 
 class Certainty(enum.IntEnum):
-    """In a folder, only the names with the highest count."""
+    """How surely a name is one of a run's checkpoints. In a folder, only the surest names are looked at."""
 
     UNCLEAR = enum.auto()  # it is numbered, but the step cannot be told
     SCORED = enum.auto()  # best_model_10_accuracy=0.78, which often stands beside the regular series
@@ -92,13 +93,15 @@ def parse(name: str, is_folder: bool, pattern: str | None) -> ParsedName | None:
     """None if it is not a numbered checkpoint's."""
     if name.startswith(".") and not (pattern or "").startswith("."):
         return None
+    if pattern and name.endswith(_UNFINISHED) and not pattern.endswith(_UNFINISHED):
+        return None
     if pattern and "{step}" in pattern:
         match = _template(pattern).fullmatch(name)
         return ParsedName(pattern, int(match["step"])) if match else None
-    if _PART_OF_ONE.search(name):
+    if _INCOMPLETE.search(name):
         return None
     if pattern:
-        if not fnmatch.fnmatchcase(name, pattern) or name.endswith((".tmp", ".part")):
+        if not fnmatch.fnmatchcase(name, pattern):
             return None
         return _find_step(name if is_folder else _without_extension(name))
     if is_folder:
@@ -114,7 +117,7 @@ def parse(name: str, is_folder: bool, pattern: str | None) -> ParsedName | None:
 def _find_step(stem: str) -> ParsedName | None:
     """A number that is labelled as the step, or else the last one that is no score, date or hash."""
     if match := _LABELLED_STEP.search(stem):
-        return _at(match, _without_tail(stem, keep=match.end()))
+        return _parsed_name(match, _without_tail(stem, keep=match.end()))
     bare = _without_tail(stem, keep=0)
     qualifier = _QUALIFIER.search(bare)
     match = _FINAL_NUMBER.search(bare[: qualifier.start()] if qualifier else bare)
@@ -122,7 +125,9 @@ def _find_step(stem: str) -> ParsedName | None:
         return _UNCLEAR if _LOOSE_NUMBER.search(stem) else None
     while score := _SCORE.search(stem):
         stem = stem[: score.start()]
-    return _at(match, bare)._replace(certainty=Certainty.PLAIN if _FINAL_NUMBER.search(stem) else Certainty.SCORED)
+    return _parsed_name(match, bare)._replace(
+        certainty=Certainty.PLAIN if _FINAL_NUMBER.search(stem) else Certainty.SCORED
+    )
 
 
 def _without_tail(stem: str, keep: int) -> str:
@@ -132,7 +137,7 @@ def _without_tail(stem: str, keep: int) -> str:
     return stem
 
 
-def _at(match: re.Match[str], stem: str) -> ParsedName:
+def _parsed_name(match: re.Match[str], stem: str) -> ParsedName:
     series = stem[: match.start("step")] + "{step}" + stem[match.end("step") :]
     return ParsedName(_OTHER_NUMBER.sub(r"\g<label>*", series), int(match["step"]))
 

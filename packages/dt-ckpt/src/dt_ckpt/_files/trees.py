@@ -54,7 +54,7 @@ def holds_only(node: object, kinds: Set[type] = SCALARS) -> bool:
 
 
 def with_children(node: Any, items: list[tuple[Hashable, object]]) -> Any:
-    """A container like ``node`` that holds other values under the same keys."""
+    """A container like ``node`` with these values. A sequence has only them; a mapping keeps its other keys."""
     if type(node) is collections.deque:
         return collections.deque([value for _, value in items], node.maxlen)
     if type(node) in SEQUENCES:

@@ -15,6 +15,7 @@ from .._common.errors import truncated_list
 from .trees import is_sharded
 
 _AVERAGED_COUNT = "n_averaged"  # which an AveragedModel has beside its "module"
+_WRAPPER_PARTS = {"module", torch_internals.COMPILED_CHILD, *torch_internals.HIDDEN_CHILDREN}
 _PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 
 
@@ -30,9 +31,12 @@ def _wrapped_child(module: nn.Module | None) -> str | None:
 
 def bare_key(module: nn.Module, key: str) -> str:
     """``key`` without the parts that DDP, torch.compile and other wrappers add, going by the modules' types."""
+    parts = key.split(".")
+    if _WRAPPER_PARTS.isdisjoint(parts):
+        return key
     kept = []
     current: nn.Module | None = module
-    for part in key.split("."):
+    for part in parts:
         if part != _wrapped_child(current) and part not in torch_internals.HIDDEN_CHILDREN:
             kept.append(part)
         current = torch_internals.child(current, part)
@@ -92,14 +96,20 @@ def tensor_misfit(live: object, stored: object) -> str | None:
         return None
     if not isinstance(stored, torch.Tensor):
         return f"is a {type(stored).__name__} in the checkpoint but a tensor here"
-    is_old_scalar = live.ndim == 0 and stored.shape == (1,)  # which torch takes
-    if live.shape != stored.shape and not is_old_scalar:
+    if live.shape != stored.shape:
         return f"is {list(stored.shape)} in the checkpoint but {list(live.shape)} here"
     if is_sharded(live) != is_sharded(stored):
         return "is sharded on one side only (load whole weights before sharding the model)"
     if live.is_meta and not stored.is_meta:
         return "is on the meta device here (call to_empty first)"
     return None
+
+
+def _is_old_scalar(live: object, stored: object) -> bool:
+    """Before torch had scalars, it saved them with one dimension. A module still takes those."""
+    return (
+        isinstance(live, torch.Tensor) and isinstance(stored, torch.Tensor) and live.ndim == 0 and stored.shape == (1,)
+    )
 
 
 def _may_resize(module: nn.Module, key: str) -> bool:
@@ -116,7 +126,7 @@ def _misfits(module: nn.Module, live: Mapping[str, object], state: Mapping[str, 
     for key in live:
         if key in state and not key.endswith("_extra_state"):
             why = tensor_misfit(live[key], state[key])
-            if why and not _may_resize(module, key):
+            if why and not _is_old_scalar(live[key], state[key]) and not _may_resize(module, key):
                 found.append(f"{bare_key(module, key)} {why}")
     return found
 

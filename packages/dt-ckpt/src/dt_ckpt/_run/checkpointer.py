@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, cast
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
 from .._common.atomic import delete, temporary_name
 from .._common.checks import whole_number
@@ -139,62 +139,62 @@ class Checkpointer:
         if step is not None:
             step = whole_number("step", step, 0)
         request = Request(as_names(allow_missing), as_names(keep_settings), changes=[])
-        with contextlib.ExitStack() as open_files:
-            return self._find_and_restore(step, as_names(allow_changed), request, open_files)
-
-    def _find_and_restore(
-        self, step: int | None, allow_changed: list[str], request: Request, open_files: contextlib.ExitStack
-    ) -> int:
         meeting = self._meet("resume")
+        with contextlib.ExitStack() as open_files:
+            loaded = _resume.find(
+                self._folder,
+                step,
+                self._tracked.sections()[STATE],
+                meeting,
+                functools.partial(self._begin_resume, meeting, request),
+                read_only=self._read_only,
+                mirroring=self._mirroring,
+                open_files=open_files,
+            )
+            if loaded is None:
+                self._start_afresh(meeting)
+                return 0
+            self._restore(meeting, loaded, as_names(allow_changed), request)
+        self._step = loaded.checkpoint.step
+        self._abandoned = {later for later in self._folder.checkpoints() if later.step > self._step}
+        return self._step
 
-        def begin() -> None:
-            self._background.finish()
-            if self._mirroring is not None:
-                self._mirroring.wait(meeting)
-            self._tracked.begin(request.keep_settings)
-            if self._rank == 0 and not self._read_only:
-                self._folder.claim()
+    def _begin_resume(self, meeting: Meeting, request: Request) -> None:
+        self._background.finish()
+        if self._mirroring is not None:
+            self._mirroring.wait(meeting)
+        self._tracked.begin(request.keep_settings)
+        if self._rank == 0 and not self._read_only:
+            self._folder.claim()
 
-        def take_over_the_mirror() -> None:
-            """Only now, so that a job which cannot resume does not fence off a live one."""
-            if self._mirroring is not None and self._rank == 0 and not self._read_only:
-                with meeting.at_work():
-                    self._mirroring.take_over(None if loaded is None else loaded.checkpoint, meeting)
+    def _start_afresh(self, meeting: Meeting) -> None:
+        if self._mirroring is not None:
+            meeting.run_on_first(lambda: self._take_over_the_mirror(meeting, None))
+        if self._read_only and self._rank == 0:
+            nor_mirror = "" if self._mirroring is None else ", nor does its mirror"
+            warn_user(f"{self._folder.path} holds no checkpoint{nor_mirror}, so nothing was loaded.")
+
+    def _restore(self, meeting: Meeting, loaded: _resume.Loaded, allow_changed: list[str], request: Request) -> None:
+        """No rank changes anything until all have found that the checkpoint fits."""
 
         def make_plan() -> Plan:
             with meeting.at_work():
-                return self._plan_restore(cast(_resume.Loaded, loaded), allow_changed, request)
+                return self._plan_restore(loaded, allow_changed, request)
 
-        def restore() -> None:
-            take_over_the_mirror()
+        def carry_out(plan: Plan) -> None:
+            self._take_over_the_mirror(meeting, loaded.checkpoint)
             with meeting.at_work():
                 for action in plan.actions:
                     action()
 
-        entries = self._tracked.sections()[STATE]
-        loaded = _resume.find(
-            self._folder,
-            step,
-            entries,
-            meeting,
-            begin,
-            read_only=self._read_only,
-            mirroring=self._mirroring,
-            open_files=open_files,
-        )
-        if loaded is None:
-            if self._mirroring is not None:
-                meeting.run_on_first(take_over_the_mirror)
-            if self._read_only and self._rank == 0:
-                nor_mirror = "" if self._mirroring is None else ", nor does its mirror"
-                warn_user(f"{self._folder.path} holds no checkpoint{nor_mirror}, so nothing was loaded.")
-            return 0
-        # No rank changes anything until all have found that the checkpoint fits.
         plan = meeting.run_or_raise_on_all(make_plan)
-        meeting.run_or_raise_on_all(restore)
-        self._step = loaded.checkpoint.step
-        self._abandoned = {later for later in self._folder.checkpoints() if later.step > self._step}
-        return self._step
+        meeting.run_or_raise_on_all(lambda: carry_out(plan))
+
+    def _take_over_the_mirror(self, meeting: Meeting, resumed: Checkpoint | None) -> None:
+        """This comes late, so that a job which cannot resume does not fence off a live one."""
+        if self._mirroring is not None and self._rank == 0 and not self._read_only:
+            with meeting.at_work():
+                self._mirroring.take_over(resumed, meeting)
 
     def _plan_restore(self, loaded: _resume.Loaded, allow_changed: list[str], request: Request) -> Plan:
         checkpoint, content, unread = loaded
@@ -327,8 +327,8 @@ class Checkpointer:
             saving_again = step == newest == self._step
             if step <= newest and not saving_again:
                 raise ValueError(
-                    f"Cannot save step {step}: {self._folder.path} already holds step {newest}. Call resume() to "
-                    "continue that run, or resume(step) to go back, or use a new folder."
+                    f"Cannot save step {step}: {self._folder.path} already holds step {newest}. Call resume() and "
+                    "count on from the step that it returns, or resume(step) to go back, or use a new folder."
                 )
         if self._mirroring is not None:
             self._mirroring.admit(step)

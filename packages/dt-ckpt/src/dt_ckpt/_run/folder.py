@@ -32,9 +32,10 @@ class _FileVersion(NamedTuple):
 
 def _may_be_ours(path: Path) -> bool:
     """A folder with none of a checkpoint's files is the user's: a step's samples, say."""
-    return (
-        bool(path.suffix) or bool(checksum_file(path)) or any((path / name).exists() for name in (SKELETON, DCP_INDEX))
-    )
+    is_named_as_a_file = bool(path.suffix)
+    if is_named_as_a_file or checksum_file(path):
+        return True
+    return (path / SKELETON).exists() or (path / DCP_INDEX).exists()
 
 
 def by_step(summaries: dict[Checkpoint, Summary]) -> dict[int, Summary]:
@@ -147,7 +148,7 @@ class RunFolder:
         if retention.keeps_all or self._claim is None:
             return
         present = {checkpoint.step: checkpoint for checkpoint in self.checkpoints()}
-        summary_of = functools.cache(lambda step: self.summary(present[step]))
+        summary_of = functools.cache(lambda step: self.summary(present[step]))  # which spares a stat for each rival
         for step, path in sorted(present[step] for step in retention.surplus(present, summary_of)):
             if path in spared:
                 continue

@@ -140,7 +140,7 @@ class Mirroring:
             for wanted in sorted(missing - set(surplus), reverse=True):
                 self.offer(present[wanted], meeting)
         best = self._retention.ranked(summaries_of(list(earlier.values())))[:1]
-        if best and best[0] not in (found.step for found in self._folder.checkpoints()):  # for Checkpointer.best
+        if best and best[0] not in present:  # for Checkpointer.best
             try:
                 self._fetch(earlier[best[0]], {})
             except CorruptCheckpointError as error:

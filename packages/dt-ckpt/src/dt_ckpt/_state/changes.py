@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._files.trees import SCALARS, Where, dotted, leaves, value_at
+from .._files.trees import SCALARS, Where, leaves, value_at
 from . import settings
 from .context import Context
+from .layout import name_of
 
 
 class Change(NamedTuple):
@@ -28,12 +29,14 @@ def holds_old_setting(state: object, changes: list[Change]) -> bool:
 def _is_same(value: object, setting: object) -> bool:
     if isinstance(value, Tensor) and value.ndim == 0 and type(setting) is float:  # a tensor lr
         return bool(value == setting)
-    return type(value) in SCALARS and isinstance(value, bool) == isinstance(setting, bool) and bool(value == setting)
+    if type(value) not in SCALARS or type(setting) not in SCALARS:
+        return False
+    return isinstance(value, bool) == isinstance(setting, bool) and bool(value == setting)
 
 
 def settings_overwritten(where: Where, findings: str) -> str:
     """The warning for an optimizer or a scheduler."""
-    name = dotted(where[1:])
+    name = name_of(where)
     return (
         f"{name!r} goes on with the checkpoint's settings and not with this program's: {findings}. To use this "
         f"program's, pass resume(keep_settings=[{name!r}])."
@@ -49,7 +52,7 @@ def warn_of_overwritten_config(context: Context, changes: list[Change], followed
         for change in changes:
             if _is_same(value, change.now) and _is_same(value_at(context.stored, where), change.was):
                 owner = next((place for place in objects if where[: len(place)] == place), None)
-                finding = f"{dotted(where[1:])} is {change.was!r} in the checkpoint and {change.now!r} here"
+                finding = f"{name_of(where)} is {change.was!r} in the checkpoint and {change.now!r} here"
                 if owner is None or not settings.has_settings(objects[owner]):
                     context.warn(
                         where,

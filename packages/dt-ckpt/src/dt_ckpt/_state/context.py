@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from .._common.errors import truncated_list
 from .._files.inspection import differences
-from .._files.trees import Where, dotted, is_sharded, map_leaves, value_at
+from .._files.trees import Where, is_sharded, map_leaves, value_at
 from .._files.weights import bare_key
 from . import generators, sharing
 from .devices import choose_device
-from .layout import OBJECT, PER_RANK, Layout
+from .layout import OBJECT, PER_RANK, Layout, is_entry, name_of
 from .sharing import Position
 from .walk import Walk
 
@@ -81,7 +81,7 @@ class Context:
         self.new_objects = _with_ancestors(
             where
             for where, kind in self.fresh.kinds.items()
-            if len(where) > 2 and (kind == OBJECT or generators.is_kind(kind)) and self._is_new(where)
+            if not is_entry(where) and (kind == OBJECT or generators.is_kind(kind)) and self._is_new(where)
         )
         self._moved_modules: dict[str, torch.device] = {}
         for where, device_type in self.saved.devices.items():
@@ -125,14 +125,14 @@ class Context:
         """The names in ``allow_missing`` that are below this place, from there on."""
         if not self.allow_missing:
             return []
-        prefix = f"{dotted(where[1:])}."
+        prefix = f"{name_of(where)}."
         return [name.removeprefix(prefix) for name in self.allow_missing if name.startswith(prefix)]
 
     def may_be_missing(self, where: Where) -> bool:
         """Whether the user has named this place, or one within it. What the run has deleted is not missing."""
         if not self.allow_missing or (where in self.saved.initial and not self.program_changed(where)):
             return False
-        return dotted(where[1:]) in self.allow_missing or (len(where) > 2 and bool(self.names_within(where)))
+        return name_of(where) in self.allow_missing or (not is_entry(where) and bool(self.names_within(where)))
 
     # Sharing
 
@@ -144,16 +144,19 @@ class Context:
         written = [where for where in sharing.positions(objects) if self._will_be_written(where)]
         fresh_positions = sharing.positions({where: objects[where] for where in written})
 
-        def claim(where: Where) -> tuple[bool, ...]:
-            """Whose the shared thing is: a module's, or else that of a place which never let go of it, and so on."""
+        def claim(where: Where) -> sharing.Claim:
             value = objects[where]
-            is_trained = isinstance(value, Tensor) and value.requires_grad
-            unmoved = self.saved.unmoved.get(where, False)
-            return self._is_modules_tensor(where), unmoved, where in self.fresh.owners, is_trained, len(where) == 2
+            return sharing.Claim(
+                is_in_a_module=self._is_modules_tensor(where),
+                never_let_go=self.saved.unmoved.get(where, False),
+                is_in_a_state_dict=where in self.fresh.owners,
+                is_trained=isinstance(value, Tensor) and value.requires_grad,
+                is_entry=is_entry(where),
+            )
 
         def belong_together(a: Where, b: Where) -> bool:
             if a in self.fresh.owners and self.fresh.owners[a] == self.fresh.owners.get(b):
-                return True  # that object's own affair
+                return True  # both are in one state dict, whose object loads them
             if self.has_layout:
                 return sharing.same_arrangement(a, b, fresh_positions, self.saved_positions)
             if a[0] != b[0] or fresh_positions[a] != fresh_positions[b]:
@@ -168,7 +171,7 @@ class Context:
     # Devices
 
     def was_on_cpu(self, where: Where) -> bool | None:
-        """None if the checkpoint does not say. One from a run without an accelerator says nothing about using one."""
+        """Whether this tensor was saved from the CPU. None if the checkpoint records no devices, as a CPU run's."""
         return where not in self.saved.devices if self.saved.devices else None
 
     def device_for(self, where: Where, live: object) -> torch.device:
@@ -177,7 +180,7 @@ class Context:
         return choose_device(saved, live.device if isinstance(live, Tensor) else None, self._moved_modules)
 
     def on_its_device(self, stored: Tensor, where: Where) -> Tensor:
-        """A stored tensor, moved to there."""
+        """A stored tensor on the device that ``device_for`` chooses."""
         if is_sharded(stored) or stored.is_meta:
             return stored
         moved = stored.detach().to(self.device_for(where, self.fresh.objects.get(where)))
@@ -198,7 +201,7 @@ class Context:
         argument = "per_rank" if where[0] == PER_RANK else "state"
         self.warn(
             where,
-            f"The checkpoint holds {dotted(where[1:])!r}, which is not in {argument}. Later checkpoints will lack it, "
+            f"The checkpoint holds {name_of(where)!r}, which is not in {argument}. Later checkpoints will lack it, "
             f"and pruning may delete the last copy. To keep it, put it into {argument} before resume().",
         )
 
@@ -219,7 +222,7 @@ class Context:
         if parts:
             self.warn(
                 where,
-                f"{dotted(where[1:])!r} is not set up as it was when it was saved: {'; '.join(parts)}. That is not "
+                f"{name_of(where)!r} is not set up as it was when it was saved: {'; '.join(parts)}. That is not "
                 "restored. If the run made the change, make it again before resume(); dt_ckpt.latest(folder) tells "
                 "the checkpoint's step.",
             )

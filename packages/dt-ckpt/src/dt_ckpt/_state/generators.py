@@ -32,8 +32,14 @@ def is_kind(kind: str) -> bool:
     return kind.partition(":")[0] in FAMILIES
 
 
-def new(kind: str) -> Generator:
-    """A generator of this kind, in any state."""
+def rebuild(kind: str, state: Any) -> Generator:
+    """A new generator of this kind that continues from ``get_state``."""
+    generator = _new(kind)
+    set_state(generator, state)
+    return generator
+
+
+def _new(kind: str) -> Generator:
     family, _, variant = kind.partition(":")
     if family == "torch.Generator":
         return torch.Generator(variant)
@@ -52,8 +58,12 @@ def get_state(generator: Generator) -> object:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes().hex()
     if isinstance(generator, np.random.Generator):
-        spawned = getattr(_seed_sequence(generator), "n_children_spawned", 0)
-        return {"state": _without_arrays(generator.bit_generator.state), "spawned": spawned}
+        state = {"state": _without_arrays(generator.bit_generator.state), "spawned": 0}
+        seeds = _seed_sequence(generator)
+        if isinstance(seeds, np.random.SeedSequence):
+            state["spawned"] = seeds.n_children_spawned
+            state["seeds"] = _arguments_of(seeds)
+        return state
     if isinstance(generator, np.random.RandomState):
         return _without_arrays(generator.get_state(legacy=False))
     return generator.getstate()
@@ -66,8 +76,9 @@ def set_state(generator: Generator, state: Any) -> None:
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state["state"]
         seeds = _seed_sequence(generator)
-        if isinstance(seeds, np.random.SeedSequence) and seeds.n_children_spawned < state["spawned"]:
-            seeds.spawn(state["spawned"] - seeds.n_children_spawned)  # or spawn() would repeat the earlier children
+        if isinstance(seeds, np.random.SeedSequence):  # which spawn() draws on. Its attributes cannot be set.
+            arguments = state.get("seeds", _arguments_of(seeds))
+            np.random.SeedSequence.__init__(seeds, **arguments, n_children_spawned=state["spawned"])
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
@@ -76,6 +87,14 @@ def set_state(generator: Generator, state: Any) -> None:
 
 def _seed_sequence(generator: np.random.Generator) -> object:
     return getattr(generator.bit_generator, "seed_seq", None)  # NumPy 1.24 has neither this nor spawn()
+
+
+def _arguments_of(seeds: np.random.SeedSequence) -> dict[str, object]:
+    return {"entropy": _ints(seeds.entropy), "spawn_key": _ints(seeds.spawn_key), "pool_size": seeds.pool_size}
+
+
+def _ints(numbers: object) -> list[int]:
+    return [int(number) for number in np.array(numbers, dtype=object).flat]  # they may have 128 bits
 
 
 def _without_arrays(state: object) -> object:

@@ -53,7 +53,7 @@ def refill(live: Any, content: Any) -> None:
             mapping[key] = value
 
 
-def become(live: Any, stored: Any) -> None:
+def copy_content(live: Any, stored: Any) -> None:
     """Give a set, a bytearray or a plain object the content of another of its type."""
     if isinstance(live, bytearray):
         live[:] = stored

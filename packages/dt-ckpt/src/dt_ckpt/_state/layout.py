@@ -6,13 +6,23 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._files.trees import Where
+from .._files.trees import Where, dotted
 
 STATE, PER_RANK = "state", "per_rank"  # the first key of every place
 
 # Two of the kinds. The others name a generator or a record.
 OBJECT = "object"  # the value is the result of a state_dict()
 MAPPING = "mapping"  # the value is a plain dict in place of a mapping that dt could not build itself
+
+
+def name_of(where: Where) -> str:
+    """A place as the user names it: ``nets.generator`` for ``("state", "nets", "generator")``."""
+    return dotted(where[1:])
+
+
+def is_entry(where: Where) -> bool:
+    """Whether this is the place of one of the names in ``state`` or ``per_rank``, and not of something within it."""
+    return len(where) == 2
 
 
 @dataclasses.dataclass

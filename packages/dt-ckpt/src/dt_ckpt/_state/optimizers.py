@@ -35,7 +35,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def parameter_dtypes(optimizer: Optimizer) -> list[str]:
-    """Each one once."""
+    """The distinct dtypes of its parameters, as sorted text."""
     return sorted(map(str, {parameter.dtype for parameter in parameters_of(optimizer)}))
 
 
@@ -57,13 +57,13 @@ def check_fit(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
     live_sizes = [len(group["params"]) for group in optimizer.param_groups]
     stored_sizes = [len(group["params"]) for group in state["param_groups"]]
     if live_sizes != stored_sizes:
-        advice = "Build it over the same parameters."
+        hint = "dt_ckpt.latest(folder) tells the checkpoint's step."
         if len(live_sizes) < len(stored_sizes):
-            advice = "Call add_param_group before resume() for each group that the run has added"
+            advice = f"Call add_param_group before resume() for each group that the run has added; {hint}"
         elif len(live_sizes) > len(stored_sizes):
-            advice = "Call add_param_group after resume() for a group that is new to the checkpoint"
-        if len(live_sizes) != len(stored_sizes):
-            advice += "; dt_ckpt.latest(folder) tells the checkpoint's step."
+            advice = f"Call add_param_group after resume() for a group that is new to the checkpoint; {hint}"
+        else:
+            advice = "Build it over the same parameters."
         raise ValueError(
             f"the parameter groups have sizes {stored_sizes} in the checkpoint but {live_sizes} here. {advice}"
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 _PREFIX = "record:"
@@ -29,8 +29,13 @@ def fields_of(record: Any) -> Any:
     """A named tuple's plain tuple; or a dataclass's fields, and whatever else has been set on it, as a dict."""
     if is_named_tuple(record):
         return tuple(record)
-    names = [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
-    return {name: getattr(record, name) for name in [*names, *getattr(record, "__dict__", ())]}
+    return declared_fields_of(record) | {name: getattr(record, name) for name in getattr(record, "__dict__", ())}
+
+
+def declared_fields_of(record: Any) -> dict[str, object]:
+    """Those of a dataclass's fields that are set."""
+    names = [field.name for field in dataclasses.fields(record)]
+    return {name: getattr(record, name) for name in names if hasattr(record, name)}
 
 
 def set_fields(record: object, fields: dict[str, object]) -> None:
@@ -67,10 +72,11 @@ def class_name(kind: str) -> str:
     return kind.rpartition(":")[2]
 
 
-def find_class(kind: str, in_use: Iterable[type]) -> type | None:
+def find_class(kind: str, in_use: Collection[type]) -> type | None:
     """The class, if the state holds one of that name or the program has loaded its module. Nothing is imported."""
     _, module, name = kind.split(":")
-    for candidate in [*in_use, getattr(sys.modules.get(module), name, None)]:
+    of_that_module = [candidate for candidate in in_use if candidate.__module__ == module]
+    for candidate in [*of_that_module, getattr(sys.modules.get(module), name, None), *in_use]:  # it may have moved
         if not isinstance(candidate, type) or candidate.__name__ != name:
             continue
         if dataclasses.is_dataclass(candidate) or (issubclass(candidate, tuple) and hasattr(candidate, "_fields")):

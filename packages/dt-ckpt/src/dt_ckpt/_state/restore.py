@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any
@@ -17,7 +18,7 @@ from .._files.trees import DICTS, NAMESPACES, SCALARS, Where, children, dotted, 
 from .._files.weights import plan_load, tensor_misfit
 from . import generators, in_place, optimizers, records, settings
 from .context import Context, signature
-from .layout import MAPPING, OBJECT
+from .layout import MAPPING, OBJECT, is_entry, name_of
 from .sharing import Position
 from .walk import is_mutable, is_stateful, module_tensors
 
@@ -55,8 +56,9 @@ class Restore:
         if missing:
             present = truncated_list([repr(name) for name in stored]) or "none"
             raise ValueError(
-                f"it has no entry {truncated_list([repr(name) for name in missing])}, only {present}. To go on with "
-                f"a fresh one, pass resume(allow_missing={missing})."
+                f"it has no entry {truncated_list([repr(name) for name in missing])}, only {present}. If this is "
+                "a new run, use a new folder. To go on with this run and a fresh entry, pass "
+                f"resume(allow_missing={missing})."
             )
         for name in stored:
             if name not in live:
@@ -79,7 +81,7 @@ class Restore:
         context = self._context
         if where in context.new_objects and not context.has_objects_for(where) and not self._is_parent(live, stored):
             return self._keep_or_refuse(live, where)
-        if type(stored) in SCALARS and where not in self._kinds and len(where) > 2:
+        if type(stored) in SCALARS and where not in self._kinds and not is_entry(where):
             return stored
         position = context.saved_positions.get(where)
         if where in context.parting.own_object:
@@ -114,7 +116,7 @@ class Restore:
     def _keep_or_refuse(self, live: object, where: Where) -> object:
         """For an object that this program has added. To drop it would leave it running and never saved."""
         if not self._context.may_be_missing(where):
-            name = dotted(where[1:])
+            name = name_of(where)
             raise ValueError(
                 f"it has no state for {name!r}. To go on with a fresh one, pass resume(allow_missing=[{name!r}])."
             )
@@ -123,8 +125,8 @@ class Restore:
     def _separate(self, live: object, where: Where) -> object:
         """A stand-in for an object that another place keeps."""
         if settings.has_settings(live):
-            other = dotted(self._context.parting.left[where][1:])
-            raise ValueError(f"{dotted(where[1:])!r} and {other!r} are one object here but were two. Build both.")
+            other = name_of(self._context.parting.left[where])
+            raise ValueError(f"{name_of(where)!r} and {other!r} are one object here but were two. Build both.")
         if is_stateful(live):
             return copy.deepcopy(live)
         if isinstance(live, Tensor | np.ndarray) or generators.kind_of(live):
@@ -133,11 +135,11 @@ class Restore:
 
     def _restore_by_kind(self, live: Any, stored: Any, where: Where) -> Any:
         kind = self._kinds.get(where, "")
-        is_entry = len(where) == 2  # an entry may be an object in one program and a dict in the next
-        if is_stateful(live) and (kind == OBJECT or is_entry):
+        # An entry may be an object in one program and a dict in the next.
+        if is_stateful(live) and (kind == OBJECT or is_entry(where)):
             self._load_object(live, stored, where)
             return live
-        if kind == OBJECT and not (is_entry and isinstance(live, MutableMapping)):
+        if kind == OBJECT and not (is_entry(where) and isinstance(live, MutableMapping)):
             return self._without_object(where)
         if generators.is_kind(kind):
             return self._restore_generator(live, stored, where, kind)
@@ -149,7 +151,7 @@ class Restore:
             return self._restore_container(live, stored, where, kind)
         # A set, or a class that the user has allowed torch to load. An earlier place may have taken the stored one.
         if type(live) is type(stored) and is_mutable(live) and live is not stored:
-            self.actions.append(functools.partial(in_place.become, live, stored))
+            self.actions.append(functools.partial(in_place.copy_content, live, stored))
             return live
         return stored
 
@@ -158,7 +160,7 @@ class Restore:
             self._context.warn_unused(where)
             return _NOTHING
         raise ValueError(
-            f"{dotted(where[1:])!r} was saved from an object with state_dict(), and there is none at that place to "
+            f"{name_of(where)!r} was saved from an object with state_dict(), and there is none at that place to "
             "load it into. Put one there before resume(); dt_ckpt.latest(folder) tells the checkpoint's step."
         )
 
@@ -168,12 +170,10 @@ class Restore:
             return live
         if generators.kind_of(live) and self._context.program_changed(where):
             raise ValueError(
-                f"{dotted(where[1:])!r} is a {generators.kind_of(live)} here but was a {kind}, whose state does not "
+                f"{name_of(where)!r} is a {generators.kind_of(live)} here but was a {kind}, whose state does not "
                 "fit it. Build the same kind, or give it a new name and pass that as allow_missing."
             )
-        generator = generators.new(kind)
-        generators.set_state(generator, stored)
-        return generator
+        return generators.rebuild(kind, stored)
 
     def _restore_tensor(self, live: object, stored: Tensor, where: Where) -> Tensor:
         context = self._context
@@ -212,7 +212,7 @@ class Restore:
         can_refill = self._can_refill(live, stored, where, kind)
         if kind == MAPPING and not can_refill:
             raise ValueError(
-                f"{dotted(where[1:])!r} was a mapping of a kind that dt cannot build. Put an empty one at that place "
+                f"{name_of(where)!r} was a mapping of a kind that dt cannot build. Put an empty one at that place "
                 "before resume()."
             )
         if holds_only(stored) and not self._context.needs_a_look_inside(where):
@@ -224,7 +224,10 @@ class Restore:
             self.actions.append(functools.partial(in_place.refill, live, content))
             return live
         if records.is_kind(kind):
-            content = records.build(self._record_class(kind, where), content)
+            record_class = self._record_class(kind, where)
+            if type(live) is record_class and dataclasses.is_dataclass(live):  # a new field keeps its fresh value
+                content = records.declared_fields_of(live) | content
+            content = records.build(record_class, content)
         is_same_frozen_type = type(live) is type(content) and not is_mutable(live)
         if is_same_frozen_type and in_place.same_objects(live_items, in_place.items_of(content)):
             return live  # a tuple or a frozen record of things that are restored in place
@@ -266,7 +269,7 @@ class Restore:
             can_hold_it = type(live) in (list, collections.deque) and type(stored) is not tuple
         if not can_hold_it:
             return False
-        if len(where) == 2 or self._context.program_changed(where):
+        if is_entry(where) or self._context.program_changed(where):
             return True
         if records.is_kind(kind):
             return type(live).__name__ == records.class_name(kind)
@@ -276,7 +279,7 @@ class Restore:
         if isinstance(live, collections.deque) and live.maxlen is not None and len(content) > live.maxlen:
             self._context.warn(
                 where,
-                f"{dotted(where[1:])!r} held {len(content)} items and has room for {live.maxlen} here, "
+                f"{name_of(where)!r} held {len(content)} items and has room for {live.maxlen} here, "
                 "so the oldest are dropped.",
             )
 
@@ -285,7 +288,7 @@ class Restore:
         if found is None:
             _, module, name = kind.split(":")
             raise ValueError(
-                f"{dotted(where[1:])!r} is a {name}, and module {module} has no such class. Define it at the top "
+                f"{name_of(where)!r} is a {name}, and module {module} has no such class. Define it at the top "
                 "level of that module, under that name, and import the module before resume()."
             )
         return found
@@ -307,7 +310,7 @@ class Restore:
                 state = self._decode(stored, where, stays_on_cpu=lambda place: False)
                 self.actions.append(functools.partial(live.load_state_dict, state))
         except ValueError as error:
-            raise ValueError(f"{dotted(where[1:])!r}: {error}") from None
+            raise ValueError(f"{name_of(where)!r}: {error}") from None
 
     def _load_module(self, module: nn.Module, stored: Any, where: Where) -> None:
         context = self._context

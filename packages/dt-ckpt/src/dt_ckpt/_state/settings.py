@@ -18,7 +18,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from .._common import torch_internals
-from .._files.trees import SCALARS, Where, dotted, leaves
+from .._files.trees import SCALARS, Where, leaves
+from .layout import name_of
 
 Settings = dict[str, str]  # each one's repr, by a name such as "param_groups.0.lr" or "T_max"
 
@@ -162,9 +163,10 @@ class Keeper:
                 group[key] = value
         for scheduler, name, value in self._attributes:
             setattr(scheduler, name, value)
+        steps = max((replay.steps for replay in self._replays), default=0)  # they all have the same
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")  # that it should have been called first
-            for _ in range(self._replays[0].steps if self._replays else 0):
+            for _ in range(steps):
                 for replay in self._replays:
                     replay.scheduler.step()
 
@@ -175,7 +177,7 @@ def _plan_replays(unit: Mapping[Where, Any], stored: Mapping[Where, Any]) -> lis
     for where, value in unit.items():
         is_saved_scheduler = isinstance(value, LRScheduler) and where in stored
         if is_saved_scheduler and (steps := _position(stored[where]) - _position(value.state_dict())) > 0:
-            stepped[dotted(where[1:])] = _Replay(value, steps)
+            stepped[name_of(where)] = _Replay(value, steps)
     replays = list(stepped.values())
     if len({replay.steps for replay in replays}) > 1 or not all(_can_replay(replay.scheduler) for replay in replays):
         counts = " and ".join(f"{name!r} {replay.steps} times" for name, replay in stepped.items())

@@ -119,6 +119,16 @@ def same_arrangement(a: Where, b: Where, fresh: Mapping[Where, Position], saved:
     return same_views and saved[a].offset - saved[b].offset == fresh[a].offset - fresh[b].offset
 
 
+class Claim(NamedTuple):
+    """Why a place should keep an object that it shares with others. An earlier reason outweighs all later ones."""
+
+    is_in_a_module: bool
+    never_let_go: bool
+    is_in_a_state_dict: bool
+    is_trained: bool
+    is_entry: bool
+
+
 @dataclasses.dataclass
 class Parting:
     """How to part the places that share now and were saved apart.
@@ -137,7 +147,7 @@ class Parting:
 def plan_parting(
     objects: Mapping[Where, object],
     fresh: Mapping[Where, Position],
-    claim: Callable[[Where], tuple[bool, ...]],
+    claim: Callable[[Where], Claim],
     belong_together: Callable[[Where, Where], bool],
 ) -> Parting:
     """In each group, the place with the highest ``claim`` keeps what it has, and those that belong with it do too."""

@@ -13,14 +13,14 @@ from .._common.errors import truncated_list
 from .._common.torch_internals import module_versions
 from .._files.format import PRIVATE
 from .._files.save import check_saveable
-from .._files.trees import SCALARS, Where, children, dotted, is_sharded, leaves, value_at
+from .._files.trees import SCALARS, Where, children, is_sharded, leaves, value_at
 from .._files.unread import Unread
 from . import fit, optimizers, records, settings, sharing
 from .changes import Change, holds_old_setting, settings_overwritten, warn_of_overwritten_config
 from .context import Context, Notice, modes_of, signature
-from .layout import PER_RANK, STATE, Layout
+from .direct_reads import plan_reads
+from .layout import PER_RANK, STATE, Layout, name_of
 from .restore import Restore
-from .straight import plan_reads
 from .walk import Walk, is_mutable
 
 RESERVED = ("step", PRIVATE)
@@ -94,7 +94,7 @@ class TrackedState:
         if not self._has_begun:
             self._record_beginning()
             self._has_begun = True
-        names = sorted(dotted(where[1:]) for where in self._built)
+        names = sorted(name_of(where) for where in self._built)
         for name in keep_settings:
             if name not in names:
                 raise ValueError(
@@ -145,7 +145,7 @@ class TrackedState:
             state = value_at(walk.stored, where)
             if isinstance(state, dict) and not state and _may_have_state(value):
                 text = (
-                    f"Nothing of {dotted(where[1:])!r} is saved: the state_dict() of this {type(value).__name__} is "
+                    f"Nothing of {name_of(where)!r} is saved: the state_dict() of this {type(value).__name__} is "
                     "empty. For a torchmetrics metric, call its persistent(True)."
                 )
                 notices.append(Notice(where[0], text))
@@ -186,7 +186,7 @@ class TrackedState:
         keepers = []
         for unit in settings.units(objects):
             states = {where: state for where in unit if (state := value_at(context.stored, where)) is not None}
-            if any(dotted(where[1:]) in keep for where in unit):
+            if any(name_of(where) in keep for where in unit):
                 keepers.append(settings.Keeper(unit, built, context.saved.settings, states))
                 followed.update({where: built[where] for where in unit})
                 continue
@@ -280,6 +280,6 @@ def _check_parted(sections: Mapping[str, Mapping[str, object]], left: Mapping[Wh
         pair = {place: walk.objects[place] for place in (where, other) if place in walk.objects}
         if sharing.positions(pair):
             raise ValueError(
-                f"{dotted(where[1:])} and {dotted(other[1:])} are one tensor here but were saved apart, so one has "
+                f"{name_of(where)} and {name_of(other)} are one tensor here but were saved apart, so one has "
                 "overwritten the other. Give each its own before resume(), as with .clone()."
             )

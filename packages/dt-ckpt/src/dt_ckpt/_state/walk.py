@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._files.trees import DICTS, SCALARS, Where, children, dotted, holds_only, values_of, with_children
 from .._files.weights import bare_key, renamed
 from . import generators, optimizers, records
-from .layout import MAPPING, OBJECT
+from .layout import MAPPING, OBJECT, is_entry, name_of
 
 DEEPEST = 100  # levels of nesting; pickle itself gives out at a few hundred
 _STORABLE_FACTORIES = (None, list, dict, set, tuple, int, float, str, bool)
@@ -119,7 +119,7 @@ class Walk:
         if kind := generators.kind_of(value):
             self.kinds[where] = kind
             return generators.get_state(value)
-        if type(value) in self._allowed_classes and len(where) > 2:  # the user has told torch to store it as it is
+        if type(value) in self._allowed_classes and not is_entry(where):  # the user has told torch to store it as it is
             return value
         if records.is_record(value):
             self.kinds[where] = records.kind_of(type(value))
@@ -140,7 +140,7 @@ class Walk:
             return container
         if id(original) in self._open:
             raise ValueError(
-                f"Cannot save {dotted(where[1:])!r}: it is {dotted(self._open[id(original)][1:])!r} again, which so "
+                f"Cannot save {name_of(where)!r}: it is {name_of(self._open[id(original)])!r} again, which so "
                 "contains itself. Keep that link outside the state."
             )
         if len(where) > DEEPEST:

@@ -23,7 +23,7 @@ def _leaders(meeting: Meeting, local: bool) -> dict[int, int]:
     places = meeting.exchange(lambda: (socket.gethostname(), _rank.local_rank()) if local else None)
     leaders: dict[int, int] = {}
     leader_by_host: dict[str, int] = {}
-    for rank, place in sorted(places.items()):
+    for rank, place in places.items():
         if place is None:
             return dict.fromkeys(meeting.ranks, meeting.ranks[0])
         host, local_rank = place
@@ -47,7 +47,7 @@ def _working_apart(meeting: Meeting) -> Iterator[None]:
         meeting.state.working_apart_in = None
 
 
-def _be_patient(meeting: Meeting) -> None:
+def _extend_timeout(meeting: Meeting) -> None:
     """The user's work may hold the GIL from its start, before the first heartbeat."""
     meeting.timeout = max(meeting.timeout, patience.LEAST_SILENCE)
 
@@ -73,7 +73,7 @@ def run_on_main(fn: Callable[..., T], *args: Any, local: bool = False, group: di
         return fn(*args)
     leaders = _leaders(meeting, local)
     own_leader = leaders[meeting.rank]
-    _be_patient(meeting)
+    _extend_timeout(meeting)
     result: object = None
     pickled = b""
 
@@ -101,7 +101,7 @@ def main_first(local: bool = False, *, group: dist.ProcessGroup | None = None) -
     """
     meeting = Meeting("main_first", group)
     is_leader = _leaders(meeting, local)[meeting.rank] == meeting.rank
-    _be_patient(meeting)
+    _extend_timeout(meeting)
     # The ranks meet twice: when the leaders have done the block, and when the others have.
     if not is_leader:
         _wait(meeting)

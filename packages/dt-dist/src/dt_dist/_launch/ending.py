@@ -77,8 +77,8 @@ def _skip_c_exit_handlers() -> None:
             libc.on_exit(libc._exit, None)
 
 
-@functools.cache  # once in each process
-def end_with_launcher(pid: int) -> None:
+@functools.cache  # once in each process: the argument tells a forked child from its parent
+def end_with_launcher(own_pid: int) -> None:
     """If the parent is killed, end this process as it would have on a signal, so that a rerun can start."""
     launcher = os.getppid()
 
@@ -87,7 +87,7 @@ def end_with_launcher(pid: int) -> None:
             time.sleep(1)
         with contextlib.suppress(OSError):
             os.write(2, b"dt-dist: torchrun is gone, so this rank is ending.\n")
-        os.kill(pid, signal.SIGTERM)
+        os.kill(own_pid, signal.SIGTERM)
         time.sleep(_ORPHAN_SECONDS)
         os._exit(1)
 

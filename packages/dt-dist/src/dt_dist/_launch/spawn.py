@@ -75,7 +75,7 @@ def spawn(
             child.process.join(None if deadline is None else max(0, deadline - time.monotonic()))
         for rank, child in enumerate(children):
             if child.process.exitcode != 0:
-                raise RankError(f"spawn: rank {rank} returned, but then {_ending(child.process.exitcode)}.")
+                raise RankError(f"spawn: rank {rank} returned, but then {_describe_exit(child.process.exitcode)}.")
         return results
     finally:
         for child in children:
@@ -104,11 +104,12 @@ def _passing_signals_to(children: list[_Child]) -> Iterator[None]:
         yield
 
 
-def _ending(status: int | None) -> str:
+def _describe_exit(status: int | None) -> str:
     if status is None:
         return "did not exit in time"
     if status < 0:
-        return f"was killed by {signal.Signals(-status).name}"
+        names = {number.value: number.name for number in signal.Signals}  # most real-time signals have none
+        return f"was killed by {names.get(-status, f'signal {-status}')}"
     return f"exited with status {status}"
 
 
@@ -137,13 +138,13 @@ def _outcome_so_far(child: _Child) -> _Outcome | None:
     """None while the rank is still at work."""
     alive = child.process.is_alive()  # asked apart, since a dead rank's own children may keep its pipe open
     if child.pipe.poll():
-        with contextlib.suppress(EOFError):
+        with contextlib.suppress(EOFError, OSError):  # it died before its message, or in the middle of it
             outcome: _Outcome = pickle.loads(child.pipe.recv_bytes())
             return outcome
     elif alive:
         return None
     child.process.join(5)
-    return _Outcome(failure=f"{_ending(child.process.exitcode)} before it returned.")
+    return _Outcome(failure=f"{_describe_exit(child.process.exitcode)} before it returned.")
 
 
 def _end_with_parent() -> None:

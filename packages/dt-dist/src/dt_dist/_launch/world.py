@@ -58,13 +58,13 @@ def init(backend: str | None = None, *, timeout: Duration = 1800) -> World:
     return start(backend, seconds("timeout", timeout), os.environ)
 
 
-def start(backend: str | None, limit: float, env: Mapping[str, str]) -> World:
+def start(backend: str | None, timeout_seconds: float, env: Mapping[str, str]) -> World:
     """``init``, with the launcher's variables in ``env``."""
     if _ending.is_tearing_down():
         raise RuntimeError("init: the last process group is still waiting for other ranks to end. Start the job anew.")
     if dist.is_initialized():
         return _adopt(backend)
-    backend = backend or ("nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo")
+    backend = (backend or ("nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo")).lower()
     device_type = _device_type(backend)
     if device_type != "cpu" and not torch.get_device_module(device_type).is_available():
         raise RuntimeError(f"init: backend={backend!r} needs a GPU, and torch sees none. Leave it out, or pass 'gloo'.")
@@ -76,10 +76,10 @@ def start(backend: str | None, limit: float, env: Mapping[str, str]) -> World:
             stacklevel=3,
         )
     if place.world_size > 1:
-        store = _rendezvous.join(_launchers.address(place, env, os.getppid()), place, limit)
+        store = _rendezvous.join(_launchers.address(place, env, os.getppid()), place, timeout_seconds)
     else:
         store = _rendezvous.private_store()
-    neighbours = _rendezvous.ranks_on_this_host(store, place, limit)
+    neighbours = _rendezvous.ranks_on_this_host(store, place, timeout_seconds)
     local_rank = neighbours.index(place.rank) if place.local_rank is None else place.local_rank
     gpu = None
     if device_type != "cpu":  # before the group, or every rank would open a context on GPU 0
@@ -90,7 +90,7 @@ def start(backend: str | None, limit: float, env: Mapping[str, str]) -> World:
             store=store,
             rank=place.rank,
             world_size=place.world_size,
-            timeout=timedelta(seconds=limit),
+            timeout=timedelta(seconds=timeout_seconds),
             device_id=gpu if device_type == "cuda" else None,  # without it, torch's barrier warns
         )
     _groups.state_of(dist, cast(dist.ProcessGroup, dist.group.WORLD), is_fresh=True)
@@ -130,7 +130,7 @@ def _export(name: str, value: int) -> None:
 
 def _adopt(backend: str | None) -> World:
     live = set(backends(None).values())
-    wanted = set() if backend is None else {part.split(":")[-1] for part in backend.split(",")}
+    wanted = set() if backend is None else {part.split(":")[-1] for part in backend.lower().split(",")}
     if not wanted <= live:
         raise RuntimeError(f"init: backend={backend!r}, but a {'/'.join(sorted(live))} group is live. Leave it out.")
     place = _rank.current()
@@ -176,7 +176,8 @@ def cleanup() -> None:
     seconds at most.
     """
     error = sys.exc_info()[1]
-    _end(is_leaving=error is not None, has_failed=not isinstance(error, SystemExit))
+    is_leaving = error is not None
+    _end(is_leaving=is_leaving, has_failed=is_leaving and not isinstance(error, SystemExit))
 
 
 def _at_exit(pid: int) -> None:

@@ -13,7 +13,7 @@ from .._common.torch_internals import has_custom_loading, has_load_hooks
 from .._files.trees import Where, is_sharded, value_at
 from .._files.unread import Unread, UnreadTensor, is_dense
 from . import sharing
-from .layout import OBJECT, STATE, Layout
+from .layout import OBJECT, STATE, Layout, is_entry
 from .walk import Walk
 
 
@@ -60,8 +60,7 @@ def _sharers(fresh: Walk) -> dict[Where, set[Where]]:
 
 def _is_plainly_loaded(value: object, where: Where, saved: Layout) -> bool:
     """Whether it is a module that the restore will load, and no hook or method of the user's takes part in that."""
-    is_entry = len(where) == 2
-    if not isinstance(value, nn.Module) or not (is_entry or saved.kinds.get(where) == OBJECT):
+    if not isinstance(value, nn.Module) or not (is_entry(where) or saved.kinds.get(where) == OBJECT):
         return False
     if getattr(value.load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
         return False
