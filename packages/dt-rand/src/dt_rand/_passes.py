@@ -104,7 +104,7 @@ class _Requests:
 
 def _checksum(indices: Any) -> int:
     try:
-        return zlib.crc32(array.array("q", [indices] if isinstance(indices, int | np.integer) else indices))
+        return zlib.crc32(array.array("q", [int(indices)] if isinstance(indices, int | np.integer) else indices))
     except (TypeError, OverflowError):  # keys of another kind
         return 0
 

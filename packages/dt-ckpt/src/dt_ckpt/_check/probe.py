@@ -1,4 +1,4 @@
-"""The ``Checkpointer`` that a script gets under the resume check. It writes ``Records``, and stops where it is told to."""
+"""The ``Checkpointer`` that a script gets under the resume check. It writes ``Records``, and stops when told to."""
 
 from __future__ import annotations
 

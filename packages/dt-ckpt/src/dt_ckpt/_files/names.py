@@ -125,9 +125,8 @@ def _find_step(stem: str) -> ParsedName | None:
         return _UNCLEAR if _LOOSE_NUMBER.search(stem) else None
     while score := _SCORE.search(stem):
         stem = stem[: score.start()]
-    return _parsed_name(match, bare)._replace(
-        certainty=Certainty.PLAIN if _FINAL_NUMBER.search(stem) else Certainty.SCORED
-    )
+    certainty = Certainty.PLAIN if _FINAL_NUMBER.search(stem) else Certainty.SCORED
+    return _parsed_name(match, bare)._replace(certainty=certainty)
 
 
 def _without_tail(stem: str, keep: int) -> str:
