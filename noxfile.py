@@ -190,8 +190,10 @@ def torches(session: nox.Session, versions: str) -> None:
     declared = [*PROJECT["project"]["dependencies"]]
     for extra in ("tensorboard", "safetensors"):
         declared += PROJECT["project"]["optional-dependencies"][extra]
-    wanted = (
-        [requirement.replace(">=", "==") for requirement in declared] if versions == "oldest" else ["-U", *declared]
-    )
+    if versions == "oldest":
+        wanted = [requirement.replace(">=", "==") for requirement in declared]
+        wanted.append("pyarrow<21")  # the newest refuse NumPy 1 when they are imported, which scikit-learn does
+    else:
+        wanted = ["-U", *declared]
     session.install(*wanted, f".[{EXTRAS}]", *group("test"))
-    pytest(session, "-n2", *(f"tests/{name}" for name in SUITES[1:]), python="python")
+    pytest(session, "-n2", "--dist=worksteal", *(f"tests/{name}" for name in SUITES[1:]), python="python")

@@ -93,6 +93,7 @@ def _rank_main(fn, args, rank, size, backend, group_timeout, env, folder, always
     warnings.filterwarnings(
         "ignore", "This DataLoader will create|.*is multi-threaded, use of fork|TypedStorage is deprecated"
     )
+    warnings.filterwarnings("ignore", "DTensor random operators may not have complete support")  # torch 2.6
     outcome = Outcome()
     try:
         if always_send:

@@ -72,6 +72,7 @@ def test_a_dtensors_shard(ranks):
 
 def test_the_entry_to_compiled_code():
     assert torch_internals.is_compiled_call(torch.compile(lambda: 0, backend="eager").__code__)
+    assert not torch_internals.is_compiled_call(torch.compiler.disable(lambda: 0).__code__)
     assert not torch_internals.is_compiled_call(test_the_entry_to_compiled_code.__code__)
 
 

@@ -123,13 +123,13 @@ def test_running_a_finished_job_again_changes_nothing(tmp_path):
 
 
 def test_a_finished_run_is_extended_and_follows_the_new_cosine(ranks, tmp_path):
-    for steps in (1000, 2000):
-        train(ranks, 1, tmp_path, f"--steps={steps}", "--save-every=500", "--log-every=250")
+    for steps in (100, 200):
+        train(ranks, 1, tmp_path, f"--steps={steps}", "--save-every=50", "--log-every=25")
     logged = dict(read_jsonl(tmp_path / "metrics.jsonl")["lr"])
-    assert list(logged) == list(range(250, 2001, 250))
-    for line in range(250, 2001, 250):
-        length = 1000 if line <= 1000 else 2000
-        rates = [2e-3 * (1 + math.cos(math.pi * step / length)) for step in range(line - 249, line + 1)]
+    assert list(logged) == list(range(25, 201, 25))
+    for line in range(25, 201, 25):
+        length = 100 if line <= 100 else 200
+        rates = [2e-3 * (1 + math.cos(math.pi * step / length)) for step in range(line - 24, line + 1)]
         assert logged[line] == pytest.approx(statistics.mean(rates))
 
 

@@ -84,6 +84,7 @@ def test_a_longer_cosine(tmp_path, older):
 
 
 @pytest.mark.parametrize("name", sorted(SCHEDULERS.keys() - {"ReduceLROnPlateau"}))
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # torch 2.6's SequentialLR passes it itself
 def test_any_new_schedule_is_followed_from_the_stored_step(tmp_path, name):
     def new(optimizer):
         return make_scheduler(name, optimizer)

@@ -115,6 +115,7 @@ def test_every_optimizer(tmp_path, name, dtype):
 @DTYPES
 @pytest.mark.parametrize("name", SCHEDULERS)
 @pytest.mark.parametrize("keep_settings", [[], ["schedule"]], ids=["plain", "keep_settings"])
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # torch 2.6's SequentialLR passes it itself
 def test_every_scheduler(tmp_path, name, dtype, keep_settings):
     assert_resumes_exactly(tmp_path, dtype, optim.NAdam, lambda o: make_scheduler(name, o), keep_settings=keep_settings)
 

@@ -52,7 +52,8 @@ class BatchDataset:
 
 def cpu_as_default_device() -> contextlib.AbstractContextManager[object]:
     """Under ``set_default_device("cuda")``, torch's loader and samplers would draw on the GPU from a CPU generator."""
-    if torch.get_default_device().type == "cpu":  # such a block slows each call, and forked workers stay in it
+    default_device = torch.empty(0).device  # in torch 2.6, get_default_device() misses a `with torch.device(...)`
+    if default_device.type == "cpu":  # such a block slows each call, and forked workers stay in it
         return contextlib.nullcontext()
     return torch.device("cpu")
 

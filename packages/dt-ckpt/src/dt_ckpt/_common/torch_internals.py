@@ -109,7 +109,10 @@ def is_compiled_call(code: CodeType) -> bool:
     """Whether this is the code through which a compiled function or module is entered."""
     if not code.co_filename.endswith("eval_frame.py"):
         return False
-    return code.co_name == ("compile_wrapper" if torch.__version__ >= "2.8" else "_fn")
+    if torch.__version__ >= "2.8":
+        return code.co_name == "compile_wrapper"
+    # torch.compiler.disable, which wraps an optimizer's methods, has a function of the same name.
+    return code.co_name == "_fn" and "cleanups" in code.co_varnames
 
 
 class ModuleContents(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeGuard
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import SWALR
 
 from .._files.trees import DICTS, SCALARS, Where, children, dotted, holds_only, values_of, with_children
 from .._files.weights import bare_key, renamed
@@ -162,6 +163,8 @@ class Walk:
                 stored = optimizers.own_share(value) if optimizers.is_zero(value) else value.state_dict()
         if stored is not None and isinstance(value, nn.Module):
             stored = renamed(stored, functools.partial(bare_key, value))
+        if stored is not None and isinstance(value, SWALR):
+            stored.pop("anneal_func", None)  # older versions of torch put this method among the values
         if values_of(stored) is not None:
             stored = self._visit_children(stored, stored, where, owner=where)
         elif isinstance(stored, Tensor):
