@@ -378,9 +378,10 @@ def _hugging_face(rank, folder, workers):
         return ResumableLoader(DataLoader(stream, 4, collate_fn=list, num_workers=workers), seed=7)
 
     unbroken = check_every_stop(make_loader, stride=3)
-    state = state_after(make_loader(None), 1)
-    with pytest.raises(ValueError, match="needs a fixed seed"):
-        make_loader(None).load_state_dict(state)
+    if not datasets.__version__.startswith("2."):  # which refuses such a stream itself
+        state = state_after(make_loader(None), 1)
+        with pytest.raises(ValueError, match="needs a fixed seed"):
+            make_loader(None).load_state_dict(state)
     return [
         [row["id"] for e, _, batches in unbroken for batch in batches for row in batch if e == epoch]
         for epoch in (0, 1)
