@@ -11,6 +11,7 @@ import nox
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "virtualenv"
+nox.options.error_on_missing_interpreters = True  # or `pythons` would pass without them
 
 TORCH = os.environ.get("DT_TORCH", "torch==2.13.0")  # any requirement, such as torch==2.11.0
 SHARED = Path(".nox/shared").absolute()

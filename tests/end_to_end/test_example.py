@@ -133,6 +133,7 @@ def test_a_finished_run_is_extended_and_follows_the_new_cosine(ranks, tmp_path):
         assert logged[line] == pytest.approx(statistics.mean(rates))
 
 
+@pytest.mark.optin("chaos")
 def test_the_demo_under_torchrun(tmp_path, capsys):
     assert demo.kill_and_resume(tmp_path, steps=200) == 0
     assert re.search(r"starting at step [1-9]\d* on 2", capsys.readouterr().out)

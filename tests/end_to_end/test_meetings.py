@@ -64,7 +64,8 @@ class Job:
 
 
 def set_timeout(seconds):
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds))
+    setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # public since torch 2.14
+    setter(timedelta(seconds=seconds))
 
 
 def _stuck(rank, folder, call):

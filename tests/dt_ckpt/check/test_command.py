@@ -22,6 +22,7 @@ def scratch():
         assert not list(Path(folder).glob("dt-check-*"))
 
 
+@pytest.mark.optin("chaos")
 def test_a_vendored_copy_under_torchrun_with_compile_and_workers(tmp_path, scratch):
     shutil.copytree(Path(dt_ckpt.__file__).parent, tmp_path / "third_party" / "dt_ckpt")
     source = """

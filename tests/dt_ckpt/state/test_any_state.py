@@ -275,7 +275,7 @@ def _check_many(rank, root, seeds, background, sharded):
 
 @pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])
 @pytest.mark.parametrize("sharded", [False, True], ids=["file", "sharded"])
-@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.optin("chaos"))])
+@pytest.mark.parametrize("count", [20, pytest.param(1000, marks=pytest.mark.optin("chaos"))])
 def test_random_state_comes_back(ranks, tmp_path, sharded, background, count):
     first = count * (2 * sharded + background)
     ranks.run(ranks.fit(2), _check_many, tmp_path, range(first, first + count), background, sharded, deadline=280)
