@@ -190,6 +190,7 @@ def test_a_backend_without_a_store_gets_one(ranks):
     assert ranks.run(2, _mpi) == [{0: 0, 1: 1}] * 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="needs TORCH_GLOO_LAZY_INIT")
 def test_torchrun_restarts_a_script_that_makes_its_own_group(tmp_path):
     source = """
         import os, sys, torch.distributed as dist, dt_ckpt, dt_log, dt_rand

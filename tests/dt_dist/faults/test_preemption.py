@@ -71,14 +71,17 @@ def test_a_signal_after_a_rank_has_died(ranks, victim, message):
 
 
 def _forked_child(rank):
-    with dt_dist.Preemption():
+    with dt_dist.Preemption(), dt_dist.Preemption():
         ready = multiprocessing.Event()
-        child = multiprocessing.Process(target=lambda: (ready.set(), time.sleep(600)))
+        child = multiprocessing.Process(target=lambda: (ready.set(), sum(itertools.count())))
         child.start()
         ready.wait()
+        time.sleep(0.2)  # until it is in C code, which runs no signal handler of Python's
         child.terminate()
-        child.join()
-    return child.exitcode
+        child.join(10)
+        status = child.exitcode
+        child.kill()
+    return status
 
 
 def test_forked_children_can_still_be_terminated(ranks):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterable
+from typing import Any
 
 import torch.distributed as dist
 
@@ -26,6 +28,19 @@ def _wait_for_background_saves() -> None:
     for thread in threading.enumerate():
         while thread.name == _SAVING_THREAD and thread.is_alive():
             time.sleep(0.01)  # not join, after which a Ctrl-C would keep Python from waiting for the thread at exit
+
+
+@functools.cache
+def _restore_handlers_after_fork() -> None:
+    """A child that is busy in C code runs no handler of Python's, so with ours ``terminate()`` would not end it."""
+
+    def restore() -> None:
+        for number in signal.Signals:
+            while isinstance(block := getattr(signal.getsignal(number), "__self__", None), Preemption):
+                signal.signal(number, block._old_handlers[number])
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=restore)
 
 
 class Preemption:
@@ -49,7 +64,7 @@ class Preemption:
         *,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        self._signals = [signal.Signals(number) for number in signals]
+        self._signals = {signal.Signals(number) for number in signals}
         self._deadline = math.inf if time_limit is None else time.monotonic() + seconds("time_limit", time_limit)
         self._group = group
         self._undo: contextlib.ExitStack | None = None
@@ -61,9 +76,10 @@ class Preemption:
         self._pid = os.getpid()
         self._signalled = False
         self._has_stopped = False
+        _restore_handlers_after_fork()
         with contextlib.ExitStack() as undo:
             undo.enter_context(shield_workers())
-            self._old_handlers = {}
+            self._old_handlers: dict[signal.Signals, Any] = {}
             for number in self._signals:
                 self._old_handlers[number] = signal.signal(number, self._handle) or signal.SIG_DFL
                 undo.callback(signal.signal, number, self._old_handlers[number])
@@ -98,7 +114,7 @@ class Preemption:
     def _handle(self, number: int, frame: object) -> None:
         if os.getpid() == self._pid:
             self._signalled = True
-        else:  # a forked child inherited the handler; Pool.terminate() must still end it
+        else:  # a child that has only just been forked
             signal.signal(number, self._old_handlers[signal.Signals(number)])
             signal.raise_signal(number)
 
