@@ -22,7 +22,7 @@ from ..ranks import device, needs_fsdp
 
 # The only errors that a survivor may have: the backend's, or the store's, that the killed rank has gone.
 LOST_PEER = re.compile(
-    r"(RuntimeError|Dist\w*Error): .*"
+    r"RankError: .*the store is gone|(RuntimeError|Dist\w*Error): .*"
     r"(closed by peer|reset by peer|Broken pipe|Connection refused|Connection was likely closed|remote process exited)",
     re.DOTALL,
 )

@@ -273,6 +273,10 @@ def _check_many(rank, root, seeds, background, sharded):
             raise AssertionError(f"with seed {seed}") from error
 
 
+def test_a_container_of_per_rank_that_the_run_has_also_put_into_state(tmp_path):
+    _check(tmp_path, 3094, background=False, sharded=False)
+
+
 @pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])
 @pytest.mark.parametrize("sharded", [False, True], ids=["file", "sharded"])
 @pytest.mark.parametrize("count", [20, pytest.param(1000, marks=pytest.mark.optin("chaos"))])

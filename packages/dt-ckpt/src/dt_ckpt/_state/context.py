@@ -90,7 +90,8 @@ class Context:
         self.parting = self._plan_parting()
         # For each saved position, a place whose fresh object can serve all the places that had that position.
         self.homes: dict[Position, Where] = {}
-        for where in self.saved_positions:
+        never_let_go_first = sorted(self.saved_positions, key=lambda where: not self.saved.unmoved.get(where, False))
+        for where in never_let_go_first:
             usable = where not in self.fresh.owners or self._is_modules_tensor(where)
             if where in self.fresh.objects and where not in self.parting.own_object and usable:
                 self.homes.setdefault(self.saved_positions[where], where)

@@ -101,6 +101,8 @@ class Restore:
             home = self._context.homes.get(position)
             if position in self._shared:
                 live = self._shared[position]
+                if home is not None and home[0] == where[0]:  # its children's fresh objects are known only there
+                    where = home
             elif home is not None:
                 live, where = self._context.fresh.objects[home], home
                 if home in self._context.fresh.owners and not isinstance(stored, nn.Parameter):
