@@ -279,7 +279,10 @@ def test_a_container_of_per_rank_that_the_run_has_also_put_into_state(tmp_path):
 
 @pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])
 @pytest.mark.parametrize("sharded", [False, True], ids=["file", "sharded"])
-@pytest.mark.parametrize("count", [20, pytest.param(1000, marks=pytest.mark.optin("chaos"))])
+@pytest.mark.parametrize(
+    "count", [20, pytest.param(1000, marks=[pytest.mark.optin("chaos"), pytest.mark.timeout(1200)])]
+)
 def test_random_state_comes_back(ranks, tmp_path, sharded, background, count):
     first = count * (2 * sharded + background)
-    ranks.run(ranks.fit(2), _check_many, tmp_path, range(first, first + count), background, sharded, deadline=280)
+    seeds = range(first, first + count)
+    ranks.run(ranks.fit(2), _check_many, tmp_path, seeds, background, sharded, deadline=120 + count)
