@@ -37,7 +37,8 @@ def surface():
             found[f"{module}.{name}"] = call_shape(value := getattr(package, name))
             for base in reversed(value.__mro__) if inspect.isclass(value) else ():
                 if base.__module__.startswith("dt_"):
-                    members = (member for member in vars(base) if not member.startswith("_"))
+                    # tqdm puts its monitor thread on the class of the first bar that is made.
+                    members = (member for member in vars(base) if not member.startswith("_") and member != "monitor")
                     found |= {f"{module}.{name}.{member}": call_shape(getattr(value, member)) for member in members}
     return found
 
@@ -46,6 +47,11 @@ def test_the_public_surface_is_the_recorded_one():
     """To record an addition, run this with DT_RECORD_API=1. Recorded calls must go on working."""
     if os.environ.get("DT_RECORD_API"):
         RECORD.write_text(json.dumps(surface(), indent=1, sort_keys=True) + "\n")
+    assert surface() == json.loads(RECORD.read_text())
+
+
+def test_use_does_not_change_the_surface():
+    dt_log.tqdm0(disable=True)
     assert surface() == json.loads(RECORD.read_text())
 
 
