@@ -2,6 +2,7 @@ import contextlib
 import importlib.util
 import os
 import re
+import signal
 import sys
 
 import pytest
@@ -38,6 +39,7 @@ def is_gpu_suite(config):
 
 def pytest_configure(config):
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's idle threads spin, on the cores that other tests need
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # after a shell's `&`, children would inherit "ignore"
     config.addinivalue_line("markers", "timeout(seconds): for pytest-timeout")
     if config.getoption("--backend") == "gloo":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or a plain init() would choose nccl

@@ -139,7 +139,6 @@ def test_a_slow_write_is_no_timeout(ranks, tmp_path, background):
 def _interrupted(rank, folder):
     job = Job(folder)
     if rank == 0:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             job.save()

@@ -101,6 +101,17 @@ def test_an_interruption_leaves_no_process(tmp_path, scratch, number):
         assert not job.processes()
 
 
+def test_under_nohup_it_outlives_the_terminal(tmp_path, scratch):
+    source = """if True:
+        import os, signal, sys
+        os.kill(os.getppid(), signal.SIGHUP)
+        sys.exit("got to the end")
+    """
+    assert "got to the end" in run(
+        ["nohup", *CHECK, "--", sys.executable, "-c", source, "{out}"], env=scratch, status=2
+    )
+
+
 def test_a_normal_run_imports_none_of_it():
     assert (
         python("import sys, dt_ckpt; dt_ckpt.Checkpointer; print([n for n in sys.modules if 'ckpt._check' in n])")

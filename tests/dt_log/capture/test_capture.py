@@ -146,7 +146,6 @@ def test_a_terminal_stays_a_terminal(log):
             pass
         while os.get_terminal_size().columns != 99:
             time.sleep(0.01)
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
         answer = 6 * 7
         pdb.Pdb(nosigint=True).set_trace()
         try:

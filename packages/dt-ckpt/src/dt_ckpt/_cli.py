@@ -177,7 +177,8 @@ def _check(args: argparse.Namespace) -> _Result:
     from ._check import check, report, runs
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the command's processes are ended first
-        signal.signal(number, signal.default_int_handler)
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
     try:
         if not any("{out}" in word for word in args.words):
             raise runs.RunError("The command has no {out}. Put that where it takes the run's folder.")
