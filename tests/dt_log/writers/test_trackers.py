@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+import socket
 import struct
 import sys
 import threading
@@ -141,8 +142,9 @@ def test_a_fresh_start_that_logs_at_other_steps_is_a_new_run(tmp_path, uri):
 
 
 def test_what_a_tracker_missed_while_it_was_down_is_sent_later(tmp_path, uri):
-    with pytest.warns(UserWarning, match="Cannot send to MLflow|may lack some points"):
-        log(tmp_path, f"http://127.0.0.1:{free_port() + 1}", 0, 4)
+    with socket.socket() as down, pytest.warns(UserWarning, match="Cannot send to MLflow|may lack some points"):
+        down.bind(("127.0.0.1", 0))  # held, so that no server can have it, and not listening
+        log(tmp_path, f"http://127.0.0.1:{down.getsockname()[1]}", 0, 4)
     with open(tmp_path / "mlflow-journal.jsonl", "a") as file:
         file.write('{"step": 5, "ti')
     log(tmp_path, uri, 4, 5)
