@@ -29,6 +29,13 @@ def call_shape(value):
     return re.sub(r"<Signals\.(\w+): \d+>", r"\1", str(inspect.Signature(bare)))
 
 
+def public_members(cls):
+    members = {member for member in vars(cls) if not member.startswith("_")}
+    if cls is dt_log.tqdm0:
+        members.discard("monitor")  # tqdm puts this thread on the class when the first bar is made
+    return members
+
+
 def surface():
     found = {}
     for module in (f"{name}{part}" for name in NAMES for part in ("", ".compat")):
@@ -37,8 +44,7 @@ def surface():
             found[f"{module}.{name}"] = call_shape(value := getattr(package, name))
             for base in reversed(value.__mro__) if inspect.isclass(value) else ():
                 if base.__module__.startswith("dt_"):
-                    # tqdm puts its monitor thread on the class of the first bar that is made.
-                    members = (member for member in vars(base) if not member.startswith("_") and member != "monitor")
+                    members = public_members(base)
                     found |= {f"{module}.{name}.{member}": call_shape(getattr(value, member)) for member in members}
     return found
 

@@ -421,7 +421,7 @@ def stall_late(server, dest):
 def test_a_killed_download_goes_on(dest, number):
     with Server(BIG) as server:
         recorded = stall_late(server, dest)
-        with fetching(server, dest, "import signal; signal.signal(2, signal.default_int_handler)") as job:
+        with fetching(server, dest) as job:
             job.wait_for(recorded)
             job.process.send_signal(number)
             assert job.wait(20) == -number

@@ -177,7 +177,7 @@ def _check(args: argparse.Namespace) -> _Result:
     from ._check import check, report, runs
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the command's processes are ended first
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP, and that must last
             signal.signal(number, signal.default_int_handler)
     try:
         if not any("{out}" in word for word in args.words):
