@@ -19,6 +19,7 @@ from dt_log._writers.journal import Journal
 from ..metric_files import read_jsonl
 from ..programs import ROOT
 from ..server import Server
+from . import released_runs
 
 
 @pytest.fixture
@@ -118,3 +119,12 @@ def test_a_trackers_journal(v1):
     journal = Journal(v1 / "mlflow-journal.jsonl")
     assert (journal.id, journal.last_start) == ("first", 2)
     assert [(point.step, point.values) for point in journal.points()] == [(2, {"loss": 0.5}), (3, {"loss": 2.0})]
+
+
+@pytest.mark.parametrize("run", ["0.1.0/basic", "0.1.0/sharded", "0.2.0/basic", "0.2.0/nested", "0.2.0/sharded"])
+def test_a_released_run_continues_to_the_bits_of_an_unbroken_one(ranks, tmp_path, run):
+    folder = shutil.copytree(ROOT / "tests/fixtures/runs" / run, tmp_path / "run")
+    program, ranks = getattr(released_runs, run.partition("/")[2]), ranks.over_gloo()
+    for start, stop in [(3, 5), (5, 7)]:  # the second time from a checkpoint of this release
+        unbroken = ranks.run(2, program, tmp_path / f"unbroken-{stop}", stop)
+        assert ranks.run(2, program, folder, stop) == [(start, *result[1:]) for result in unbroken]

@@ -1,0 +1,146 @@
+"""Programs whose checkpoints at step 3 are fixtures, as the releases stored them.
+
+All their numbers are small multiples of powers of two, so every machine computes the same bits. To add a release, call
+`store` on two ranks, with that release's dt_ckpt on the path.
+"""
+
+import collections
+import dataclasses
+import random
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+import dt_ckpt
+
+
+@dataclasses.dataclass
+class Progress:
+    tokens: int = 0
+
+
+class Transition(NamedTuple):
+    observation: np.ndarray
+    reward: float
+
+
+class Average:
+    """It starts on the model's memory, and copies as it loads."""
+
+    def __init__(self, tensor):
+        self.shadow = tensor.detach()
+
+    def state_dict(self):
+        return {"shadow": self.shadow}
+
+    def load_state_dict(self, state):
+        self.shadow.copy_(state["shadow"])
+
+
+def _model():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, 0.5)
+    model.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+    return model
+
+
+def _descend(model, optimizer, amount):
+    for parameter in model.parameters():
+        parameter.grad = torch.full_like(parameter, amount)
+    optimizer.step()
+    optimizer.zero_grad()
+    model.calls += 1
+
+
+def _values(*tensors):
+    return [tensor.tolist() for tensor in tensors]
+
+
+def basic(rank, folder, stop):
+    """Only what the first release could store."""
+    model = _model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    ema = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    total, own = torch.zeros(2), {"seen": rank}
+    loop = {"total": total, "history": [], "weights": dict(model.named_parameters())}
+    state = {"ema": ema, "model": model, "optimizer": optimizer, "schedule": schedule, "loop": loop}
+    with dt_ckpt.Checkpointer(folder, state, per_rank={"own": own}, config={"lr": 0.5}) as ckpt:
+        start = ckpt.resume()
+        for step in range(start, stop):
+            _descend(model, optimizer, step)
+            schedule.step()
+            for name, weight in loop["weights"].items():
+                ema[name] = (ema[name] + weight.detach()) / 2
+            total += step
+            own["seen"] += 1 + rank
+            loop["history"].append(model[0].bias.detach().clone())
+            if step + 1 == stop:
+                ckpt.save(stop)
+    return start, _values(*model.state_dict().values(), *ema.values(), total, *loop["history"]), own
+
+
+def nested(rank, folder, stop):
+    """Objects, generators and records at any depth, some of them shared, and ZeRO."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's own deprecations
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = _model()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.5, momentum=0.5)
+    average, progress, replay = Average(model[0].bias), Progress(), collections.deque(maxlen=4)
+    generators = [random.Random(rank), np.random.RandomState(rank)]
+    counts = collections.defaultdict(lambda: 10)
+    loop = {"progress": progress, "counts": counts, "ids": torch.zeros(0), "first": None, "again": None}
+    state = {"nets": {"model": model, "average": average}, "optimizer": optimizer, "loop": loop}
+    with dt_ckpt.Checkpointer(folder, state, per_rank={"generators": generators, "replay": replay}) as ckpt:
+        start = ckpt.resume()
+        for step in range(start, stop):
+            _descend(model, optimizer, step)
+            average.shadow = (average.shadow + model[0].bias.detach()) / 2
+            progress.tokens += 7
+            counts[step % 2] += 1
+            loop["ids"] = torch.cat([loop["ids"], torch.ones(1)])
+            if step == 1:
+                loop["first"] = loop["again"] = []
+            if step >= 1:
+                loop["first"].append(step)
+            replay.append(Transition(generators[1].randint(9, size=2), generators[0].random()))
+            if step + 1 == stop:
+                ckpt.save(stop)
+    transitions = [(item.observation.tolist(), item.reward) for item in replay]
+    tensors = _values(*model.state_dict().values(), average.shadow, loop["ids"])
+    return start, tensors, progress.tokens, dict(counts), loop["again"], transitions
+
+
+def sharded(rank, folder, stop):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model = nn.Module()
+    model.weight = nn.Parameter(DTensor.from_local(torch.full((2,), float(rank)), mesh, [Shard(0)]))
+    model.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    own = {"seen": rank}
+    with dt_ckpt.Checkpointer(folder, {"model": model, "optimizer": optimizer}, per_rank={"own": own}) as ckpt:
+        start = ckpt.resume()
+        for step in range(start, stop):
+            _descend(model, optimizer, step)
+            own["seen"] += 1 + rank
+            if step + 1 == stop:
+                ckpt.save(stop)
+    return start, _values(model.weight.to_local(), model.calls), own
+
+
+def store(folder, *programs):
+    dist.init_process_group("gloo")
+    for program in programs:
+        program(dist.get_rank(), Path(folder, program.__name__), 3)
+    dist.destroy_process_group()
