@@ -13,7 +13,7 @@ from .s3 import s3_server
 
 # The nccl suite runs with whatever a GPU machine has: without these, and without dt being installed.
 OPTIONAL = "PIL accelerate click datasets hypothesis omegaconf mlflow psutil pydantic pytz safetensors scipy sklearn "
-OPTIONAL += "tensorboard torchdata torchmetrics tqdm typer requests wandb"
+OPTIONAL += "gymnasium tensorboard torchdata torchmetrics tqdm typer requests wandb"
 MISSING = {name for name in OPTIONAL.split() if importlib.util.find_spec(name) is None}
 
 with contextlib.suppress(ImportError):

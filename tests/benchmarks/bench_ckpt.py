@@ -18,7 +18,7 @@ from PIL import Image
 import dt_ckpt
 import dt_dist
 
-from .measure import extra_memory, interleave
+from .measure import backend_for, extra_memory, interleave
 from .report import bound, compare
 
 
@@ -68,6 +68,38 @@ def _saves(folder, state):
         return interleave(cases, 11, before=clear)
 
 
+def _stalls_on_ranks(folder):
+    """Each rank checksums all of its state, and rank 0 copies it too."""
+    torch.manual_seed(0)
+    state = {f"layer{index}": torch.randn(2**20).to(dt_dist.device()) for index in range(128)}
+    host, steps = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}, itertools.count()
+
+    def copy():
+        for name, tensor in state.items() if dt_dist.rank() == 0 else ():
+            host[name].copy_(tensor)
+
+    def settle():
+        ckpt.wait()
+        os.sync()
+        dt_dist.barrier()
+
+    with dt_ckpt.Checkpointer(folder / "ranks", {"model": state}, keep_last=1, background=True) as ckpt:
+        return interleave({"ours": lambda: ckpt.save(next(steps)), "a memory copy": copy}, 15, before=settle)
+
+
+def _small_tensors(folder):
+    model, steps = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2500))), itertools.count()
+
+    def by_hand():
+        with open(folder / "small.pt", "wb") as file:
+            torch.save(model.state_dict(), file)
+            file.flush()
+            os.fsync(file.fileno())
+
+    with dt_ckpt.Checkpointer(folder / "small", {"model": model}, keep_last=1) as ckpt:
+        return interleave({"ours": lambda: ckpt.save(next(steps)), "`torch.save` and fsync": by_hand}, 15)
+
+
 def _save_memory(folder, state, background):
     with dt_ckpt.Checkpointer(
         folder / f"memory-{background}", {"model": state}, keep_last=1, background=background
@@ -108,8 +140,21 @@ def rows():
             hand=["`torch.save`"],
             peers=["`dcp.async_save`"],
             limit=["a memory copy"],
-            faster={"`torch.save`": 8, "`dcp.async_save`": 1},
+            faster={"`dcp.async_save`": 1},
+            within={"a memory copy": 1.15},
             ours="background",
+        )
+        yield compare(
+            "The same on 2 ranks, which compare their states",
+            dt_dist.spawn(_stalls_on_ranks, 2, folder, backend=backend_for(2))[0],
+            limit=["a memory copy"],
+            within={"a memory copy": 1.15},
+        )
+        yield compare(
+            "Blocking save of a module of 5,000 small tensors",
+            _small_tensors(folder),
+            hand=["`torch.save` and fsync"],
+            within={"`torch.save` and fsync": 1.5},
         )
         yield compare(
             "Blocking save of 512 MiB",

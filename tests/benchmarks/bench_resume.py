@@ -1,4 +1,4 @@
-"""Resuming into an existing model of 512 MiB, from one file and from FSDP2's shards."""
+"""Resuming into an existing model, from one file and from FSDP2's shards."""
 
 import ctypes
 import itertools
@@ -24,22 +24,39 @@ import dt_dist
 from .measure import backend_for, extra_memory, interleave
 from .report import Row, bound, compare
 
-CASES = [(False, False), (True, False), (False, True)]  # whether the cache is cold, and whether there is an optimizer
+# Whether the cache is cold, and whether there is an optimizer.
+CASES = [(False, True), (True, True), (False, False)]
 
 
 def _label(cold, with_optimizer):
-    return (", cold cache" if cold else "") + (", with SGD's momentum" if with_optimizer else "")
+    return ("GPT-2 with AdamW" if with_optimizer else "GPT-2's weights") + (", cold cache" if cold else "")
+
+
+def _gpt2(width=768):
+    """The 148 tensors of GPT-2 small, with its head tied to its embedding: 475 MiB."""
+    nn = torch.nn
+
+    def block():
+        attention = [nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)]
+        return nn.Sequential(*attention, nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.Linear(4 * width, width))
+
+    blocks = [block() for _ in range(12)]
+    model = nn.Sequential(nn.Embedding(50257, width), nn.Embedding(1024, width), *blocks, nn.LayerNorm(width))
+    model.append(nn.Linear(width, 50257, bias=False))
+    model[-1].weight = model[0].weight
+    return model
 
 
 def _build(with_optimizer, sharded=False):
-    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(128))).to(dt_dist.device())
+    model = _gpt2().to(dt_dist.device())
     if sharded:
         fully_shard(model, mesh=init_device_mesh(dt_dist.device().type, (dist.get_world_size(),)))
     if not with_optimizer:
         return {"model": model}
-    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():
-        optimizer.state[parameter]["momentum_buffer"] = torch.ones_like(parameter)
+        moments = {"exp_avg": torch.ones_like(parameter), "exp_avg_sq": torch.ones_like(parameter)}
+        optimizer.state[parameter] = {"step": torch.ones(()), **moments}
     return {"model": model, "optimizer": optimizer}
 
 
@@ -73,17 +90,20 @@ def _file_rows(folder, cold, with_optimizer):
         ckpt.save(1)
     path = dt_ckpt.latest(folder / "dt").path
     shutil.copy(path, folder / "copy.pt")
-    safetensors.torch.save_file(model.state_dict(), folder / "model")
+    safetensors.torch.save_model(model, folder / "model")
     if optimizer:
-        moments = {str(index): row["momentum_buffer"] for index, row in optimizer.state_dict()["state"].items()}
+        rows = optimizer.state_dict()["state"]
+        moments = {f"{index}.{key}": value for index, row in rows.items() for key, value in row.items()}
         safetensors.torch.save_file(moments, folder / "moments")
-        del moments
+        del moments, rows
 
     def from_safetensors():
-        model.load_state_dict(safetensors.torch.load_file(folder / "model"))
+        safetensors.torch.load_model(model, folder / "model")
         if optimizer:  # cloned, or they would stay unread in the mapped file
-            moments = safetensors.torch.load_file(folder / "moments")
-            rows = {int(index): {"momentum_buffer": moment.clone()} for index, moment in moments.items()}
+            rows = {}
+            for name, moment in safetensors.torch.load_file(folder / "moments").items():
+                index, key = name.split(".")
+                rows.setdefault(int(index), {})[key] = moment.clone()
             optimizer.load_state_dict(optimizer.state_dict() | {"state": rows})
 
     def from_torch():
@@ -94,8 +114,8 @@ def _file_rows(folder, cold, with_optimizer):
     cases = {"ours": lambda: _resume(folder, state), "safetensors": from_safetensors, "`torch.load`": from_torch}
     _prepare(folder, cold=True)  # so that all files come into the cache in the same way
     yield compare(
-        f"`resume` of 512 MiB from one file{_label(cold, with_optimizer)}",
-        interleave(cases, 9, before=lambda: _prepare(folder, cold, state)),
+        f"`resume` from one file, {_label(cold, with_optimizer)}",
+        interleave(cases, 7, before=lambda: _prepare(folder, cold, state)),
         hand=["`torch.load`"],
         peers=["safetensors"],
         within={"safetensors": 2},
@@ -109,7 +129,7 @@ def _file_rows(folder, cold, with_optimizer):
             "The same, bytes from the disk", (_bytes_from_disk() - before) / path.stat().st_size, 1.1, "x the file"
         )
     elif not with_optimizer:
-        yield bound("The same, extra memory", extra_memory(lambda: _resume(folder, state)), 51.2, "MiB")
+        yield bound("The same, extra memory", extra_memory(lambda: _resume(folder, state)), 47.5, "MiB")
 
 
 def _sharded_times(folder, cold, with_optimizer):
@@ -126,6 +146,18 @@ def _sharded_times(folder, cold, with_optimizer):
         set_state_dict(model, optimizers, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
         dist.barrier()
 
+    def in_place():
+        """The least that Distributed Checkpoint can do: the moments get memory, and no state dict is set."""
+        for optimizer in optimizers:
+            for parameter in model.parameters():
+                moments = {key: torch.empty_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+                optimizer.state[parameter] = {"step": torch.zeros(()), **moments}
+        dcp.load(bare_state(), checkpoint_id=folder / "bare")
+        dist.barrier()
+
+    def bare_state():
+        return {"model": model.state_dict(), "moments": [optimizer.state_dict()["state"] for optimizer in optimizers]}
+
     def clear():
         dist.barrier()
         if dist.get_rank() == 0:
@@ -141,11 +173,12 @@ def _sharded_times(folder, cold, with_optimizer):
                 "ours": lambda: ckpt.save(next(steps)),
                 "`dcp.save`": lambda: dcp.save(dcp_state(), checkpoint_id=folder / "saves/dcp"),
             }
-            saves = interleave(cases, 7, before=clear)
+            saves = interleave(cases, 5, before=clear)
     with dt_ckpt.Checkpointer(folder / "dt", state) as ckpt:
         ckpt.save(1)
     dcp.save(dcp_state(), checkpoint_id=folder / "dcp")
-    cases = {"ours": lambda: _resume(folder, state), "`dcp.load`": dcp_load}
+    dcp.save(bare_state(), checkpoint_id=folder / "bare")
+    cases = {"ours": lambda: _resume(folder, state), "`dcp.load`": dcp_load, "`dcp.load` in place": in_place}
     return saves, interleave(cases, 7, before=lambda: _prepare(folder, cold, state))
 
 
@@ -169,9 +202,15 @@ def rows():
         label = _label(cold, with_optimizer)
         with tempfile.TemporaryDirectory() as name:
             saves, loads = dt_dist.spawn(_sharded_times, 2, Path(name), cold, with_optimizer, backend=backend_for(2))[0]
-        yield compare(f"`resume` of FSDP2 on 2 ranks{label}", loads, peers=["`dcp.load`"], within={"`dcp.load`": 1.3})
+        yield compare(
+            f"`resume` of FSDP2 on 2 ranks, {label}",
+            loads,
+            peers=["`dcp.load`"],
+            limit=["`dcp.load` in place"],
+            within={"`dcp.load` in place": 1.3},
+        )
         if saves:
-            title = f"Blocking save of FSDP2 on 2 ranks{label}"
+            title = f"Blocking save of FSDP2 on 2 ranks, {label}"
             yield compare(title, saves, peers=["`dcp.save`"], within={"`dcp.save`": 1.1})
     with tempfile.TemporaryDirectory() as name:
         count = _files_opened_by_the_first_save(Path(name))

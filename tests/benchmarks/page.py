@@ -9,14 +9,14 @@ PAGE = ROOT / "docs/performance.md"
 # A bar's label, its row, and the case that it compares with.
 BARS = [
     ("Stall of a background save", "Background save of 512 MiB, the loop's stall", "`dcp.async_save`"),
-    ("Resume from one file", "`resume` of 512 MiB from one file", "`torch.load`"),
+    ("Resume from one file", "`resume` from one file, GPT-2 with AdamW", "`torch.load`"),
     ("Download with a hash", "Download 512 MiB with MD5", "pooch, 1 MiB chunks"),
     ("Broadcast of ResNet-50", "Broadcast ResNet-50 (98 MiB)", "DDP's coalesced"),
-    ("Blocking save, FSDP2", "Blocking save of FSDP2 on 2 ranks", "`dcp.save`"),
-    ("Resume, FSDP2", "`resume` of FSDP2 on 2 ranks", "`dcp.load`"),
+    ("Blocking save, FSDP2", "Blocking save of FSDP2 on 2 ranks, GPT-2 with AdamW", "`dcp.save`"),
+    ("Resume, FSDP2", "`resume` of FSDP2 on 2 ranks, GPT-2 with AdamW", "`dcp.load`"),
     ("Blocking save, one file", "Blocking save of 512 MiB", "safetensors and fsync"),
     ("The whole loop", "A step of the whole loop, over a user's dataset", "Fabric"),
-    ("Resume from one file", "`resume` of 512 MiB from one file", "safetensors"),
+    ("Resume from one file", "`resume` from one file, GPT-2 with AdamW", "safetensors"),
 ]
 
 

@@ -64,7 +64,7 @@ def test_stock_ddp_does_not(ranks):
 def _fallback(rank):
     with pytest.warns(UserWarning, match="with static_graph"):
         dt_dist.ddp(Net().to(device()), static_graph=True)
-    patch(_ddp, "_can_settle", lambda module: False)
+    patch(_ddp.buckets, "can_regroup", lambda module: False)
     with pytest.warns(UserWarning, match="find_unused_parameters=True"):
         return _resumes_exactly(rank, {})
 

@@ -1,5 +1,6 @@
 """dt-log, dt-ckpt and dt-rand under a group, a model and an optimizer that Hugging Face Accelerate made."""
 
+import pytest
 import torch
 
 import dt_ckpt
@@ -43,3 +44,31 @@ def test_exact_resume(ranks, tmp_path):
         "2.weight",
         "2.bias",
     ]
+
+
+def _rates(rank, folder, stop, lr, keep_settings):
+    from accelerate import Accelerator
+
+    net = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(net.parameters(), lr)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    model, optimizer, schedule = Accelerator(cpu=True).prepare(net, optimizer, schedule)
+    rates = []
+    with dt_ckpt.Checkpointer(folder, {"model": model, "optimizer": optimizer, "schedule": schedule}) as ckpt:
+        for step in range(ckpt.resume(keep_settings=keep_settings), stop):
+            rates.append(optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            schedule.step()
+            ckpt.save(step + 1)
+    return rates
+
+
+@pytest.mark.parametrize("name", ["optimizer", "schedule"])
+def test_a_new_learning_rate_for_a_prepared_optimizer_and_scheduler(ranks, tmp_path, name):
+    def train(*arguments):
+        return ranks.over_gloo().outcomes(1, _rates, tmp_path, *arguments, group=False)[0]
+
+    assert train(2, 1.0, []).value == [1, 0.5]
+    assert "keep_settings=['optimizer']" in train(4, 8.0, []).error
+    assert train(4, 8.0, [name]).value == [2, 1]
+    assert train(5, 8.0, [name]).value == [0.5]

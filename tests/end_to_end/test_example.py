@@ -7,7 +7,6 @@ import runpy
 import signal
 import statistics
 import sys
-import warnings
 
 import pytest
 from PIL import Image
@@ -84,29 +83,21 @@ def test_killed_and_resumed_equals_unbroken(ranks, tmp_path, size, workers):
     assert len(resumed["checkpoint"]["optimizer"]["state"]) > 10
 
 
-def test_without_seed_step_it_does_not(ranks, tmp_path):
+def test_without_seed_step_too(ranks, tmp_path):
     train(ranks, 1, tmp_path / "unbroken", seed_steps=False)
     train(ranks, 1, tmp_path / "killed", interruption=(0, 17, signal.SIGUSR1), seed_steps=False)
     train(ranks, 1, tmp_path / "killed", seed_steps=False)
-    assert differences(record(tmp_path / "unbroken"), record(tmp_path / "killed"))["first"]["key"].startswith(
-        "checkpoint.model"
-    )
+    assert differences(record(tmp_path / "unbroken"), record(tmp_path / "killed"))["first"] is None
 
 
 def test_stopped_on_two_ranks_and_resumed_on_four(ranks, tmp_path):
     train(ranks, 2, tmp_path / "unbroken", "--dropout=0")
     train(ranks, 2, tmp_path / "moved", "--dropout=0", interruption=(0, 17, signal.SIGUSR1))
-    flags = [*FLAGS, f"--out={tmp_path / 'moved'}", f"--backend={ranks.backend}", "--dropout=0"]
-    ranks.run(4, _example_with_warnings, flags, group=False)
+    train(ranks, 4, tmp_path / "moved", "--dropout=0")
     unbroken, moved = (record(tmp_path / name)["logged"] for name in ("unbroken", "moved"))
     for key in [("jsonl", "loss"), ("board", "held_out_loss")]:
-        expected = {step: value for step, value in unbroken[key] if step != 20}  # that line lost its per-rank sums
+        expected = {step: value for step, value in unbroken[key] if step != 20}  # it has only rank 0's earlier sums
         assert {step: dict(moved[key])[step] for step in expected} == pytest.approx(expected, rel=1e-4)
-
-
-def _example_with_warnings(rank, flags):
-    warnings.filterwarnings("ignore", ".*per-rank state")
-    _example(rank, flags, None, True)
 
 
 def test_running_a_finished_job_again_changes_nothing(tmp_path):

@@ -72,7 +72,9 @@ def test_the_fsdp_example(tmp_path):
     example = [ROOT / "docs/examples/train_fsdp.py", tmp_path]
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
     assert "step 10/10" in run([*torchrun(2), *example, 10], env=hidden)
-    assert re.findall(r"step \d+/", run([sys.executable, *example, 20], env=hidden)) == ["step 20/"]
+    output = run([sys.executable, *example, 20], env=hidden)
+    assert "world size 2 -> 1" in output
+    assert "step 20/20" in output
 
 
 def _tutorial_step(rank, code, folder):

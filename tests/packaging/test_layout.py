@@ -1,4 +1,5 @@
 import ast
+import collections
 import graphlib
 import importlib
 import importlib.util
@@ -100,13 +101,15 @@ def test_shared_files_equal_their_source(original):
         assert copy.read_bytes() == original.read_bytes(), "run nox -s common"
 
 
-@pytest.mark.parametrize("function", ["group_store", "group_timeout"])
-def test_the_meeting_uses_torchs_internals_alike_in_all_packages(function):
-    """So dt_dist's test of these two holds for all."""
-    found = []
+def test_shared_files_use_torchs_internals_alike_in_all_packages():
+    """So one package's test of such a function holds for all."""
+    found = collections.defaultdict(list)
     for path in ROOT.glob("packages/dt-*/src/*/_common/torch_internals.py"):
-        found += [ast.dump(node) for node in ast.parse(path.read_text()).body if getattr(node, "name", "") == function]
-    assert found == found[:1] * 4
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.FunctionDef):
+                found[node.name].append(ast.dump(node))
+    assert len(found["group_store"]) > 1
+    assert [name for name, versions in found.items() if len(set(versions)) > 1] == []
 
 
 def packages_imported(path):

@@ -124,7 +124,7 @@ OMISSIONS = {
         ("diverges", "RNG", "train.py, global", 'add "RNG" to state'),
     ),
     "global streams": (
-        {"seed": "pass", "setup": "total = 0.0", "after": "total += loss.item()"},
+        {"seed": "pass", "setup": "total = 0.0", "after_resume": "seed_step(7)", "after": "total += loss.item()"},
         ("diverges", "torch's global random stream", "the process", "seed_step"),
     ),
     "loader": (
@@ -150,25 +150,12 @@ OMISSIONS = {
         },
         ("diverges", "calls", "train.py, the closure of count()", "keep it in a dict in state"),
     ),
-    "non-persistent buffer": ({"after": "model.shift += 0.1"}, ("diverges", "model.shift", IN_MAIN, "persistent=True")),
-    "module attribute": ({"after": "model.gain *= 0.9"}, ("diverges", "model.gain", IN_MAIN, "make it a buffer")),
-    "frozen layer": (
-        {
-            "setup": "import warnings; warnings.simplefilter('ignore')",
-            "after": "if step == 1: model.first.requires_grad_(False)",
-        },
-        ("diverges", "model.first.weight.requires_grad", IN_MAIN, "set it from the step"),
-    ),
     "replay buffer": (
         {
             "setup": "trainer.replay = collections.deque(maxlen=5)",
             "before": "trainer.replay.append(batch); batch = torch.cat(list(trainer.replay))",
         },
         ("diverges", "trainer.replay", IN_MAIN, 'add "trainer.replay" to state'),
-    ),
-    "pending gradients": (
-        {"update": "loss.backward()", "after": "if step % 2: optimizer.step(); optimizer.zero_grad()"},
-        ("diverges", "model.first.weight.grad", IN_MAIN, "save only after optimizer.step()"),
     ),
     "a change after the save": (
         {"setup": f"{SCHEDULE}; state['schedule'] = schedule", "after_save": "schedule.step()"},

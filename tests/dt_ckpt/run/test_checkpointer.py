@@ -125,8 +125,8 @@ def test_a_misfit_is_an_error_and_changes_nothing(tmp_path):
 
 
 def test_a_newer_format_is_an_error_and_not_damage(tmp_path):
-    torch.save({"step": 1, "__dt__": {"version": 2}}, file(tmp_path, 1))
-    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
+    torch.save({"step": 1, "__dt__": {"version": 3}}, file(tmp_path, 1))
+    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
         resume(tmp_path)
     assert steps(tmp_path) == [1]
 
@@ -193,8 +193,8 @@ def test_going_back(tmp_path, background):
 
 
 def test_read_only_touches_nothing(tmp_path):
-    with pytest.warns(UserWarning, match="holds no checkpoint"):
-        assert resume(tmp_path / "absent", read_only=True) == 0
+    with pytest.raises(FileNotFoundError, match="holds no checkpoint.*Check the path"):
+        resume(tmp_path / "absent", read_only=True)
     with pytest.raises(RuntimeError, match="read_only"):
         Checkpointer(tmp_path, {}, read_only=True).save(1)
     assert not os.listdir(tmp_path)
@@ -202,14 +202,14 @@ def test_read_only_touches_nothing(tmp_path):
 
 def test_a_reader_goes_on_when_its_checkpoint_is_pruned(tmp_path, monkeypatch):
     fill(tmp_path, 1)
-    load = dt_ckpt._run.resume._load
+    load = dt_ckpt._run.finding._load
 
     def late_load(*args):
         monkeypatch.undo()
         fill(tmp_path, 2, keep_last=1)
         return load(*args)
 
-    monkeypatch.setattr(dt_ckpt._run.resume, "_load", late_load)
+    monkeypatch.setattr(dt_ckpt._run.finding, "_load", late_load)
     assert resume(tmp_path, read_only=True) == 2
 
 
@@ -236,15 +236,16 @@ def test_a_background_save_holds_the_state_at_the_call_in_reused_buffers(tmp_pat
         dump(content, target)
 
     monkeypatch.setattr(_saving, "dump", slow_dump)
-    state = {"tensor": torch.zeros(1000), "list": [[0]], "array": np.zeros(1)}
-    with Checkpointer(tmp_path, {"state": state}, per_rank={"own": state}, background=True) as ckpt:
+    state, own = ({"tensor": torch.zeros(1000), "list": [[0]], "array": np.zeros(1)} for _ in range(2))
+    with Checkpointer(tmp_path, {"state": state}, per_rank={"own": own}, background=True) as ckpt:
         for step in range(3):
             with torch.inference_mode(step == 0):
                 ckpt.save(step)
             assert step not in steps(tmp_path)
-            state["tensor"] += 1
-            state["array"] += 1
-            state["list"][0][0] += 1
+            for live in (state, own):
+                live["tensor"] += 1
+                live["array"] += 1
+                live["list"][0][0] += 1
             go.release()
     assert len(set(buffers)) == 1
     for step in range(3):
@@ -277,7 +278,7 @@ def test_a_second_job_is_refused_and_a_killed_one_restarts_at_once(tmp_path):
         import os, sys, time, dt_ckpt
         ckpt = dt_ckpt.Checkpointer(sys.argv[1], {"state": {"value": 1}})
         ckpt.save(1)
-        with dt_ckpt.Checkpointer(sys.argv[1], {}) as again:
+        with dt_ckpt.Checkpointer(sys.argv[1], {"state": {}}) as again:
             again.resume()
         if os.fork():  # as a loader worker would, the child outlives the kill
             print("holding", flush=True)

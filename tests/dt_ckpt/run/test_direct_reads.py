@@ -16,7 +16,6 @@ from dt_ckpt import Checkpointer
 from dt_ckpt._files import format as _format
 from dt_ckpt._files.save import torchs_crcs
 from dt_ckpt._files.zip_reader import Archive
-from dt_ckpt._run import checkpointer
 
 from ...ranks import device
 
@@ -119,12 +118,10 @@ def test_an_object_that_writes_into_the_model_as_it_loads(tmp_path):
     assert_same(saved, live)
 
 
-def test_a_module_that_is_to_stay_fresh_does(tmp_path):
-    save(tmp_path, nets={"best": nn.Linear(3, 3).state_dict()})
-    before = copy.deepcopy(live := nn.Linear(3, 3))
-    with Checkpointer(tmp_path, {"nets": {"best": live}}) as ckpt:
-        ckpt.resume(allow_missing=["nets.best"])
-    assert_same(before, live)
+def test_a_module_where_the_program_kept_its_state_dict(tmp_path):
+    save(tmp_path, nets={"best": (saved := nn.Linear(3, 3)).state_dict()})
+    resume(tmp_path, nets=(nets := {"best": nn.Linear(3, 3)}))
+    assert_same(saved, nets["best"])
 
 
 def test_damage_anywhere_is_found_before_the_module_changes(tmp_path):
@@ -143,23 +140,25 @@ def test_damage_anywhere_is_found_before_the_module_changes(tmp_path):
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="it has read all by then")
 @pytest.mark.parametrize("harm", ["cut", "overwritten", "pruned"])
-def test_a_file_that_changes_between_the_check_and_the_read(tmp_path, monkeypatch, harm):
-    path, plan = save(tmp_path, model=(saved := net())), checkpointer.Checkpointer._plan_restore
+def test_a_file_that_changes_between_the_check_and_the_read(tmp_path, harm):
+    class Harm:
+        """It is loaded before the model."""
 
-    def plan_and_harm(*args):
-        result = plan(*args)
-        with open(path, "r+b") as file:
-            file.seek(100_000)
-            {"cut": file.truncate, "overwritten": lambda: file.write(bytes(9)), "pruned": path.unlink}[harm]()
-        return result
+        def state_dict(self):
+            return {"step": 0}
 
-    monkeypatch.setattr(checkpointer.Checkpointer, "_plan_restore", plan_and_harm)
+        def load_state_dict(self, state):
+            with open(path, "r+b") as file:
+                file.seek(100_000)
+                {"cut": file.truncate, "overwritten": lambda: file.write(bytes(9)), "pruned": path.unlink}[harm]()
+
+    path = save(tmp_path, harm=Harm(), model=(saved := net()))
     if harm == "pruned":
-        resume(tmp_path, model=(live := net()))
+        resume(tmp_path, harm=Harm(), model=(live := net()))
         assert_same(saved, live)
     else:
         with pytest.raises(dt_ckpt.CorruptCheckpointError):
-            resume(tmp_path, model=net())
+            resume(tmp_path, harm=Harm(), model=net())
 
 
 def test_a_large_files_crcs_are_the_ones_that_torch_would_write(tmp_path):

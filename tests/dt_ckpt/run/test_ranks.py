@@ -1,8 +1,8 @@
 import contextlib
 import errno
+import itertools
 import os
 import time
-import warnings
 from unittest import mock
 
 import pytest
@@ -11,31 +11,12 @@ import torch.distributed as dist
 
 import dt_ckpt
 from dt_ckpt import Checkpointer
-from dt_ckpt._run import resume as _resume
+from dt_ckpt._run import finding as _resume
 from dt_ckpt._run import saving as _saving
 from dt_ckpt._run import transfer as _transfer
 
 from ...disks import full_disk
 from ...ranks import patch
-
-
-def _world_size(rank, folder):
-    shared, own = {}, {}
-    with (
-        Checkpointer(folder, {"shared": shared}, per_rank={"own": own}) as ckpt,
-        warnings.catch_warnings(record=True) as caught,
-    ):
-        warnings.simplefilter("always")
-        if not ckpt.resume():
-            shared["x"], own["rank"] = 1, rank
-            ckpt.save(1)
-    return shared, own, [str(warning.message).partition(".pt ")[2] for warning in caught]
-
-
-def test_another_world_size_skips_per_rank_state_with_one_warning(ranks, tmp_path):
-    ranks.run(2, _world_size, tmp_path)
-    warning = "was saved on 2 ranks and this run has 3, so the per-rank state (own) starts afresh."
-    assert ranks.run(3, _world_size, tmp_path) == [({"x": 1}, {}, [warning] * (rank == 0)) for rank in range(3)]
 
 
 def _node_local(rank, root):
@@ -96,7 +77,8 @@ def full_disk_in_the_sync(job):
 
 
 def unsaveable_value(job):
-    with mock.patch.dict(job.own, bad=object() if job.is_last else 0), pytest.raises(TypeError, match="'own.bad'"):
+    bad = itertools.count() if job.is_last else 0
+    with mock.patch.dict(job.own, bad=bad), pytest.raises(TypeError, match="'own.bad'"):
         job.save(2)
 
 

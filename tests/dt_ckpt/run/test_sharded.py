@@ -36,7 +36,7 @@ def _train(rank, folder, stop, background=False):
     own = {"rank": rank}
     state = {"model": model, "optimizer": optimizer}
     with Checkpointer(folder, state, per_rank={"own": own} if stop else {}, background=background, keep_last=2) as ckpt:
-        start = ckpt.resume()
+        start = ckpt.resume(allow_unexpected=[] if stop else ["own"])
         for step in range(start, stop):
             batch = torch.randn(4, 5, generator=torch.Generator().manual_seed(10 * step + rank))
             model(batch.to(device())).square().mean().backward()
@@ -139,7 +139,7 @@ def _corner_cases(rank, folder):
             ckpt.resume()
             time.sleep(0.3 * rank)
             ckpt.save(step)
-    assert not any(tensor.any() for tensor in plain.values())  # rank 0's
+    assert all((tensor == rank).all() for tensor in plain.values())
     wrapped = {"model": model, "optimizer": Wrapper(torch.optim.AdamW(model.parameters()))}
     with pytest.raises(ValueError, match="Cannot tell how to shard optimizer.state.0.exp_avg"):
         Checkpointer(folder, wrapped, group=group).resume()

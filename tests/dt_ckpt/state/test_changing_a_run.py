@@ -1,4 +1,4 @@
-"""A program that is changed halfway through its run. Each error's and warning's advice is followed."""
+"""A program that is changed halfway through its run. Each error's advice is followed."""
 
 import copy
 import math
@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 import dt_ckpt
 from dt_ckpt import Checkpointer
 
-from .test_kinds import constant_layer, resume, save
+from .test_kinds import as_the_first_release_stored_it, constant_layer, resume, save
 from .test_optimizers import SCHEDULERS, make_scheduler
 
 
@@ -41,31 +41,24 @@ def cosine(steps):
     return lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
 
-def forget_layout(folder):
-    """Makes the newest checkpoint one of the first release's."""
-    content = dt_ckpt.load(path := dt_ckpt.latest(folder).path)
-    del content["__dt__"]["layout"], content["__dt__"]["has_nan"]
-    dt_ckpt.save(content, path)
-
-
 @pytest.mark.parametrize("older", [False, True], ids=["with a layout", "without"])
 @pytest.mark.parametrize("make_rate", [float, torch.tensor])
 def test_a_new_rate(tmp_path, older, make_rate):
     train(tmp_path, 2, lr=make_rate(0.5), config={"lr": 0.5})
     if older:
-        forget_layout(tmp_path)
+        as_the_first_release_stored_it(tmp_path)
     changed = {"lr": make_rate(0.125), "config": {"lr": 0.125}, "allow_changed": "lr"}
-    with pytest.warns(UserWarning, match=r"lr is 0.5 in the checkpoint.* 0.125 here.*keep_settings=\['optimizer'\]"):
-        assert train(tmp_path, 3, **changed)[0] == [0.5]
-    assert train(tmp_path, 4, keep_settings=["optimizer"], **changed)[0] == [0.125]
+    with pytest.raises(ValueError, match=r"lr is .*0.5.* in the checkpoint.*0.125.* here.*keep_settings=\['optimizer'"):
+        train(tmp_path, 3, **changed)
+    assert train(tmp_path, 4, keep_settings=["optimizer"], **changed)[0] == [0.125, 0.125]
     assert train(tmp_path, 5, **changed)[0] == [0.125]
 
 
-def test_a_new_rate_without_a_config_is_noticed_at_each_resume(tmp_path):
+def test_a_new_rate_without_a_config(tmp_path):
     train(tmp_path, 1)
-    for stop in (2, 3):
-        with pytest.warns(UserWarning, match="lr is 0.1 in the checkpoint's run and 0.001 here"):
-            train(tmp_path, stop, lr=0.001)
+    with pytest.raises(ValueError, match="lr is 0.1 in the checkpoint's run and 0.001 here.*change them back"):
+        train(tmp_path, 2, lr=0.001)
+    assert train(tmp_path, 2)[0] == [0.1]
 
 
 @pytest.mark.parametrize("older", [False, True], ids=["with a layout", "without"])
@@ -73,9 +66,9 @@ def test_a_longer_cosine(tmp_path, older):
     for name in ("once", "twice"):
         train(tmp_path / name, 20, schedule=cosine(20), config={"steps": 20})
         if older:
-            forget_layout(tmp_path / name)
+            as_the_first_release_stored_it(tmp_path / name)
     changed = {"schedule": cosine(40), "config": {"steps": 40}, "allow_changed": "steps"}
-    with pytest.warns(UserWarning, match=r"T_max is 20 in the checkpoint.* 40 here.*keep_settings=\['schedule'\]"):
+    with pytest.raises(ValueError, match=r"T_max is 20 in the checkpoint.* 40 here.*keep_settings=\['schedule'\]"):
         train(tmp_path / "once", 20, **changed)
     rates, weight = train(tmp_path / "once", 40, keep_settings="schedule", **changed)
     assert rates == pytest.approx([0.05 * (1 + math.cos(math.pi * step / 40)) for step in range(20, 40)])
@@ -132,9 +125,12 @@ def test_keep_settings_with_a_scheduler_that_has_been_stepped(tmp_path):
     train(tmp_path, 2, schedule=cosine(5))
     model = constant_layer(1)
     optimizer = optim.Adam(model.parameters(), lr=0.1)
-    with Checkpointer(tmp_path, {"model": model, "optimizer": optimizer, "schedule": cosine(9)(optimizer)}) as ckpt:
-        with pytest.warns(UserWarning, match="keep_settings"):
+    schedule = cosine(9)(optimizer)
+    with Checkpointer(tmp_path, {"model": model, "optimizer": optimizer, "schedule": schedule}) as ckpt:
+        with pytest.raises(ValueError, match="keep_settings"):
             ckpt.resume()
+        optimizer.step()
+        schedule.step()
         with pytest.raises(ValueError, match="not been stepped.*first resume"):
             ckpt.resume(keep_settings="schedule")
     assert train(tmp_path, 3, schedule=cosine(9), keep_settings="schedule")[0] == [
@@ -145,9 +141,9 @@ def test_keep_settings_with_a_scheduler_that_has_been_stepped(tmp_path):
 def test_a_changed_setting_in_other_state(tmp_path):
     save(tmp_path, {"ema": {"decay": 0.9}}, config={"decay": 0.9})
     with Checkpointer(tmp_path, {"ema": (ema := {"decay": 0.99})}, config={"decay": 0.99}) as ckpt:
-        with pytest.warns(UserWarning, match="ema.decay is 0.9 in the checkpoint and 0.99 here. Set it again after"):
+        with pytest.raises(ValueError, match=r"0.9 in the checkpoint and 0.99 here.*keep_settings=\['ema.decay'\]"):
             ckpt.resume(allow_changed="decay")
-        ema["decay"] = 0.99
+        ckpt.resume(allow_changed="decay", keep_settings="ema.decay")
         ckpt.save(2)
     Checkpointer(tmp_path, {"ema": (ema := {})}, config={"decay": 0.99}).resume()
     assert ema == {"decay": 0.99}
@@ -198,9 +194,11 @@ def test_an_object_that_is_left_out(tmp_path, nested):
         return {"nets": objects} if nested else objects
 
     save(tmp_path, state(model=constant_layer(1), ema=constant_layer(2)))
-    with pytest.warns(UserWarning, match="holds '(nets.)?ema', which is not in state.*put it into state"):
+    name = "nets.ema" if nested else "ema"
+    with pytest.raises(ValueError, match=rf"holds '{name}', which is not in state.*allow_unexpected=\['{name}'\]"):
         resume(tmp_path, state(model=constant_layer(0)))
-    Checkpointer(tmp_path, state(model=constant_layer(0)), read_only=True).resume()  # an evaluator gets no warning
+    assert resume(tmp_path, state(model=constant_layer(0)), allow_unexpected=name) == 1
+    assert Checkpointer(tmp_path, state(model=constant_layer(0)), read_only=True).resume() == 1
     resume(tmp_path, state(model=constant_layer(0), ema=(ema := constant_layer(0))))
     assert ema.weight.item() == 2
 
@@ -210,8 +208,10 @@ def test_an_entry_that_is_added_after_construction(tmp_path):
     with Checkpointer(tmp_path, state, per_rank=per_rank) as ckpt:
         state.update(ema=constant_layer(3), epoch=2, step=1)
         per_rank["own"] = [4]
-        with pytest.warns(UserWarning, match=r"state\['step'\] is not saved"):
+        with pytest.raises(ValueError, match="state cannot use the name 'step'"):
             ckpt.save(1)
+        del state["step"]
+        ckpt.save(1)
     state, per_rank = {}, {}
     with Checkpointer(tmp_path, state, per_rank=per_rank) as ckpt:
         state.update(ema=constant_layer(0), epoch=0)
@@ -234,29 +234,38 @@ def two_layers():
     return nn.Sequential(constant_layer(1), nn.Dropout(), constant_layer(1).requires_grad_(False))
 
 
+def modes(model):
+    return [layer.training for layer in model], [parameter.requires_grad for parameter in model.parameters()]
+
+
 @pytest.mark.parametrize(
-    ("change", "message"),
+    "change",
     [
-        (lambda model: model[0].requires_grad_(False), "0.weight frozen then but not now"),
-        (lambda model: model[2].requires_grad_(True), "2.weight frozen now but not then"),
-        (lambda model: model[1].eval(), r"1 in eval\(\) then but not now"),
+        lambda model: model[0].requires_grad_(False),
+        lambda model: model[2].requires_grad_(),
+        lambda model: model[1].eval(),
     ],
     ids=["frozen", "unfrozen", "eval"],
 )
-def test_a_mode_that_the_run_has_changed(tmp_path, change, message):
+def test_a_mode_that_the_run_has_changed_comes_back_and_one_that_the_program_changes_stays(tmp_path, change):
     model = two_layers()
-    save(tmp_path, {"model": model}, lambda: change(model))
-    with pytest.warns(UserWarning, match=f"'model' is not set up as .*: {message}.*make it again before resume"):
-        resume(tmp_path, {"model": two_layers()})
-    change(model := two_layers())
-    assert resume(tmp_path, {"model": model}) == dt_ckpt.latest(tmp_path).step
+    save(tmp_path / "by the run", {"model": model}, lambda: change(model))
+    resume(tmp_path / "by the run", {"model": (fresh := two_layers())})
+    assert modes(fresh) == modes(model) != modes(two_layers())
+
+    save(tmp_path / "by the program", {"model": two_layers()})
+    change(edited := two_layers())
+    resume(tmp_path / "by the program", {"model": edited})
+    assert modes(edited) == modes(model)
 
 
 def test_saving_or_resuming_with_the_whole_model_in_eval(tmp_path):
     model = two_layers()
     save(tmp_path, {"model": torch.compile(model, backend="eager")}, model.eval)
-    save(tmp_path, {"model": two_layers()})
-    assert resume(tmp_path, {"model": two_layers().eval()}) == 2
+    save(tmp_path, {"model": (fresh := two_layers())})
+    assert modes(fresh) == modes(two_layers())
+    assert resume(tmp_path, {"model": (evaluated := two_layers().eval())}) == 2
+    assert modes(evaluated) == modes(model)
 
 
 def test_a_parameter_group_that_is_added(tmp_path):

@@ -38,15 +38,16 @@ def test_the_decision(monkeypatch, saved, live, moved, has_gpu, expected):
 def test_the_decision_is_applied(tmp_path):
     """The meta device stands in for an accelerator, so only where tensors go can be seen."""
     state = {"ema": Assigns(torch.ones(1)), "extra": {"later": torch.ones(1), "host": torch.ones(1)}}
-    Checkpointer(tmp_path, state).save(1)
+    Checkpointer(tmp_path, {"model": nn.Linear(1, 1), **state}).save(1)
     content = dt_ckpt.load(path := dt_ckpt.latest(tmp_path).path)
     ema = Assigns(torch.ones(1, device=META))
-    Checkpointer(tmp_path, {"ema": ema, "extra": {}}).resume()
+    Checkpointer(tmp_path, {"model": nn.Linear(1, 1), "ema": ema, "extra": {}}).resume()
     assert ema.tensor.is_meta  # no device is recorded, so it follows the live object
 
+    records = content["__dt__"]["layout"]["records"]
+    for where in [("model",), ("ema", "tensor"), ("extra", "later")]:
+        records.setdefault(("state", *where), {})["device"] = "cuda"
     content["model"] = nn.Linear(1, 1, device=META).state_dict()
-    on_accelerator = [("model", "weight"), ("ema", "tensor"), ("extra", "later")]
-    content["__dt__"]["layout"][0]["devices"] = {("state", *where): "cuda" for where in on_accelerator}
     dt_ckpt.save(content, path)
     ema, extra = Assigns(None), {"later": None}
     Checkpointer(tmp_path, {"model": nn.Linear(1, 1, device=META), "ema": ema, "extra": extra}).resume()

@@ -1,4 +1,4 @@
-"""Objects that are not set up as the checkpoint's were. Each error's and warning's advice is followed."""
+"""Objects that are not set up as the checkpoint's were. Each error's advice is followed."""
 
 import enum
 
@@ -71,8 +71,11 @@ def test_a_scheduler_that_the_run_has_replaced(tmp_path):
 
 def test_an_optimizer_of_another_class(tmp_path):
     save(tmp_path, {"optimizer": optim.Adam(constant_layer(1).parameters())})
-    with pytest.warns(UserWarning, match="is of class AdamW here, and gets the moments and settings of a saved Adam"):
-        resume(tmp_path, {"optimizer": optim.AdamW(constant_layer(1).parameters())})
+    optimizer = optim.AdamW(constant_layer(1).parameters())
+    with pytest.raises(ValueError, match=r"class is Adam in the checkpoint's run and AdamW here.*keep_settings="):
+        resume(tmp_path, {"optimizer": optimizer})
+    resume(tmp_path, {"optimizer": optimizer}, keep_settings="optimizer")
+    assert optimizer.param_groups[0]["weight_decay"] == 0.01
 
 
 def test_modules_that_have_changed_places_under_one_optimizer(tmp_path):
@@ -85,10 +88,8 @@ def test_modules_that_have_changed_places_under_one_optimizer(tmp_path):
 
     state = build()
     save(tmp_path, state, lambda: swap(state["nets"]))
-    with pytest.raises(ValueError, match="parameter 0 of 'optimizer' was nets.b.weight and is nets.a.weight here"):
-        resume(tmp_path, fresh := build())
-    swap(fresh["nets"])
-    resume(tmp_path, fresh)
+    resume(tmp_path, fresh := build())
+    assert [net.weight.item() for net in fresh["nets"].values()] == [2, 1]
     assert [parameter.item() for parameter in fresh["optimizer"].param_groups[0]["params"]] == [1, 2]
 
 
@@ -105,7 +106,7 @@ def test_weights_that_the_run_has_untied(tmp_path):
     save(tmp_path / "tied", {"model": model})
     assert resume(tmp_path / "tied", {"model": build()}) == 1
     save(tmp_path, {"model": model}, lambda: untie(model, 2.0))
-    with pytest.raises(ValueError, match="model.0.weight and model.1.weight are tied here but were saved apart"):
+    with pytest.raises(ValueError, match="0.weight and 1.weight are one tensor here but differ .*untie them"):
         resume(tmp_path, {"model": (fresh := build())})
     untie(fresh, 0.0)
     resume(tmp_path, {"model": fresh})
@@ -118,10 +119,8 @@ def test_a_parameter_outside_a_module_that_the_run_has_unfrozen(tmp_path):
 
     state = build()
     save(tmp_path, state, state["weights"]["weight"].requires_grad_)
-    with pytest.warns(UserWarning, match="another requires_grad than they have here: weights.weight"):
-        resume(tmp_path, fresh := build())
-    fresh["weights"]["weight"].requires_grad_()
-    assert resume(tmp_path, fresh) == 1
+    resume(tmp_path, fresh := build())
+    assert fresh["weights"]["weight"].requires_grad
 
 
 def test_the_result_of_parameters(tmp_path):
@@ -135,11 +134,8 @@ class Phase(enum.Enum):
 
 
 def test_an_enum(tmp_path):
-    with pytest.raises(TypeError, match="add_safe_globals"):
-        save(tmp_path, {"loop": {"phase": Phase.MAIN}})
-    with torch.serialization.safe_globals([Phase]):
-        save(tmp_path, {"loop": {"phase": Phase.MAIN}})
-        resume(tmp_path, {"loop": (loop := {"phase": Phase.WARMUP})})
+    save(tmp_path, {"loop": {"phase": Phase.MAIN}})
+    resume(tmp_path, {"loop": (loop := {"phase": Phase.WARMUP})})
     assert loop["phase"] is Phase.MAIN
 
 
@@ -149,8 +145,7 @@ def test_an_optimizer_over_other_parameters(tmp_path):
         return {**nets, name: optim.AdamW(nets[trained].parameters())}
 
     save(tmp_path, build("actor"))
-    with pytest.warns(UserWarning, match="saved over actor.weight, and gives its moments to critic.weight here"):
+    with pytest.raises(ValueError, match="was actor.weight and is critic.weight here.*use a new name"):
         resume(tmp_path, build("critic"))
     assert resume(tmp_path, build("actor")) == 1
-    with pytest.warns(UserWarning, match="holds 'optimizer'"):
-        assert resume(tmp_path, build("critic", "second"), allow_missing="second") == 1
+    assert resume(tmp_path, build("critic", "second"), allow_missing="second", allow_unexpected="optimizer") == 1

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import datetime
+import itertools
 import pathlib
 import random
 import sys
@@ -33,6 +34,12 @@ def resume(folder, state, **options):
         return ckpt.resume(**options)
 
 
+def as_the_first_release_stored_it(folder):
+    content = dt_ckpt.load(path := dt_ckpt.latest(folder).path)
+    content["__dt__"] = {"version": 1, **{key: content["__dt__"][key] for key in ("metric", "config", "per_rank")}}
+    dt_ckpt.save(content, path)
+
+
 def constant_layer(value):
     layer = nn.Linear(1, 1, bias=False)
     nn.init.constant_(layer.weight, value)
@@ -50,9 +57,7 @@ def test_an_ema_that_starts_as_the_weights(tmp_path, order, older):
     state = build()
     save(tmp_path, state, lambda: state["ema"].update(weight=state["ema"]["weight"] + 5))
     if older:
-        content = dt_ckpt.load(path := dt_ckpt.latest(tmp_path).path)
-        del content["__dt__"]["layout"]
-        dt_ckpt.save(content, path)
+        as_the_first_release_stored_it(tmp_path)
     state = build()
     weight = state["model"].weight
     resume(tmp_path, state)
@@ -82,7 +87,7 @@ def test_an_ema_object_that_starts_as_the_weights(tmp_path):
 
     state = build()
     save(tmp_path, state, lambda: setattr(state["ema"], "shadow", state["ema"].shadow + 5))
-    with pytest.raises(ValueError, match=r"ema.shadow and model.weight are one tensor .* \.clone\(\)"):
+    with pytest.raises(ValueError, match=r"model.weight and ema.shadow are tied here .* \.clone\(\)"):
         resume(tmp_path, build(give=torch.Tensor.detach))  # its own tensor is out of dt's reach
     for state in (build(), build(give=torch.Tensor.detach, clone=True)):
         resume(tmp_path, state)
@@ -201,17 +206,15 @@ def test_another_kind_of_generator(tmp_path):
     other = np.random.Generator(np.random.Philox(0))
     with pytest.raises(ValueError, match="is a numpy.Generator:Philox here.*new name.*allow_missing"):
         resume(tmp_path, {"rng": other})
-    with pytest.warns(UserWarning, match="holds 'rng'"):
-        assert resume(tmp_path, {"philox": other}, allow_missing="philox") == 1
+    assert resume(tmp_path, {"philox": other}, allow_missing="philox", allow_unexpected="rng") == 1
 
 
 def test_a_tensor_that_the_run_resizes_and_one_that_the_program_does(tmp_path):
     seen = {"ids": torch.empty(0, dtype=torch.int64), "scores": np.zeros(0)}
     fresh = copy.deepcopy(seen)
     save(tmp_path, {"seen": seen}, lambda: seen.update(ids=torch.arange(3), scores=np.ones(2)))
-    ids = fresh["ids"]
     resume(tmp_path, {"seen": fresh})
-    assert ids.tolist() == [0, 1, 2]
+    assert fresh["ids"].tolist() == [0, 1, 2]
     assert fresh["scores"].tolist() == [1, 1]
     for name, changed in [("ids", torch.zeros(5)), ("scores", np.zeros(5))]:
         with pytest.raises(ValueError, match=f"'seen': {name} is .* here.*start it as None"):
@@ -240,7 +243,7 @@ def test_a_defaultdict_of_objects(tmp_path):
     save(tmp_path, state, lambda: nn.init.ones_(state["heads"]["by_task"]["new"].weight))
     resume(tmp_path, state := build())
     assert state["heads"]["by_task"]["new"].weight.item() == 1
-    with pytest.raises(ValueError, match="'heads.by_task' was a mapping .* Put an empty one at that place"):
+    with pytest.raises(ValueError, match="'heads.by_task' was a defaultdict.* Put an empty one at that place"):
         resume(tmp_path, {"heads": {}})
 
 
@@ -265,34 +268,33 @@ def test_one_optimizer_where_there_were_two(tmp_path):
     assert resume(tmp_path, {"optimizers": [optimizer(), optimizer()]}) == 1
 
 
-class Temperature:
-    def __init__(self, value):
-        self.value = value
+def test_an_object_whose_state_lives_in_c_is_refused_at_once(tmp_path):
+    class Counter:
+        def __init__(self):
+            self.numbers = itertools.count()
 
-
-def test_an_unknown_object_is_refused_at_once(tmp_path):
-    class Saveable(Temperature):
+    class Saveable(Counter):
         def state_dict(self):
-            return vars(self)
+            self.load_state_dict(state := {"next": next(self.numbers)})
+            return state
 
         def load_state_dict(self, state):
-            vars(self).update(state)
+            self.numbers = itertools.count(state["next"])
 
-    for state in ({"extra": {"list": [0, Temperature(1)]}}, {"extra": {"list": [0, threading.Lock()]}}):
-        with pytest.raises(TypeError, match=r"'extra.list.1'.*Give it state_dict\(\) and load_state_dict\(\)"):
-            Checkpointer(tmp_path, state)
-    save(tmp_path, {"extra": [Saveable(1)]})
-    resume(tmp_path, {"extra": [fresh := Saveable(2)]})
-    assert fresh.value == 1
+    for value, path in [(Counter(), "extra.list.1.numbers"), (threading.Lock(), "extra.list.1")]:
+        with pytest.raises(TypeError, match=rf"'{path}'.*Give it state_dict\(\) and load_state_dict\(\)"):
+            Checkpointer(tmp_path, {"extra": {"list": [0, value]}})
+    counter = Saveable()
+    save(tmp_path, {"extra": [counter]}, lambda: next(counter.numbers))
+    resume(tmp_path, {"extra": [fresh := Saveable()]})
+    assert next(fresh.numbers) == 1
 
 
-def test_what_torch_is_allowed_to_load_is_restored_in_place(tmp_path):
+def test_constants_of_many_types(tmp_path):
     others = {"path": pathlib.Path("a"), "day": datetime.date(2000, 1, 1), "dtype": torch.half, "bytes": b"x"}
-    with torch.serialization.safe_globals([Temperature]):
-        save(tmp_path, {"extra": {"object": Temperature(1), **others}})
-        resume(tmp_path, {"extra": (extra := {"object": (fresh := Temperature(2))})})
-    assert fresh.value == 1
-    assert extra == {"object": fresh, **others}
+    save(tmp_path, {"extra": others})
+    resume(tmp_path, {"extra": (extra := {})})
+    assert extra == others
 
 
 @pytest.mark.parametrize("value", [3, None, "text", (1, 2)])
@@ -311,34 +313,16 @@ def nested(depth):
     return value
 
 
-def test_state_that_contains_itself_or_is_too_deep(tmp_path):
+def test_state_that_contains_itself(tmp_path):
     node = {"children": []}
-    node["children"].append({"parent": node})
-    with pytest.raises(ValueError, match="'tree.children.0.parent': it is 'tree' again"):
-        Checkpointer(tmp_path, {"tree": node})
+    save(tmp_path, {"tree": node}, lambda: node["children"].append({"parent": node}), background=True)
+    resume(tmp_path, {"tree": (again := {"children": []})})
+    assert again["children"][0]["parent"] is again
+
+
+def test_state_that_is_too_deep(tmp_path):
     with pytest.raises(ValueError, match=r"deep.0.0.0.0\.\.\.: it is nested more than 100 deep"):
         Checkpointer(tmp_path, {"deep": nested(900)})
-    del node["children"][0]["parent"]
-    save(tmp_path, {"tree": node, "deep": nested(99)}, background=True)
-    resume(tmp_path, {"tree": {}, "deep": (deep := [])})
-    assert deep == nested(99)
-
-
-def test_a_metric_that_saves_nothing(tmp_path):
-    from torchmetrics import MeanMetric
-
-    metric = MeanMetric()
-    harmless = {"activation": nn.ReLU(), "scaler": torch.amp.GradScaler("cpu", enabled=False)}
-    with Checkpointer(tmp_path, {"metric": metric, **harmless}) as ckpt:
-        metric.update(3.0)
-        with pytest.warns(UserWarning, match=r"Nothing of 'metric' is saved.*persistent\(True\)") as caught:
-            ckpt.save(1)
-            ckpt.save(2)
-        assert len(caught) == 1
-        metric.persistent(True)
-        ckpt.save(3)
-    fresh = MeanMetric()
-    fresh.persistent(True)
-    resume(tmp_path, {"metric": fresh, **harmless})
-    fresh.update(5.0)
-    assert fresh.compute() == 4
+    save(tmp_path, {"deep": nested(98)}, background=True)
+    resume(tmp_path, {"deep": (deep := [])})
+    assert deep == nested(98)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ._common.errors import CorruptCheckpointError, DownloadError
 from ._common.hashing import file_hash
+from ._common.version import __version__ as __version__
 from ._files.lookup import Checkpoint, latest, list_checkpoints
 from ._files.verify import verify
 
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from ._files.weights import load_weights
     from ._run.checkpointer import Checkpointer
 
-__version__ = "0.2.0"
 __all__ = [
     "Checkpoint",
     "Checkpointer",

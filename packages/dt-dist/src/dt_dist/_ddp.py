@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._common import torch_internals
+from ._common import buckets, torch_internals
 
 
 def ddp(module: nn.Module, *, exact: bool = True, **kwargs: Any) -> DistributedDataParallel:
@@ -38,7 +38,7 @@ def ddp(module: nn.Module, *, exact: bool = True, **kwargs: Any) -> DistributedD
             stacklevel=2,
         )
         exact = False
-    if exact and not kwargs.get("find_unused_parameters") and not _can_settle(module):
+    if exact and not kwargs.get("find_unused_parameters") and not buckets.can_regroup(module):
         warnings.warn(
             f"ddp: the buckets cannot be settled, in torch {torch.__version__} or with an optimizer that runs in the "
             "backward pass. find_unused_parameters=True keeps resume exact instead, at some cost per step. "
@@ -48,48 +48,8 @@ def ddp(module: nn.Module, *, exact: bool = True, **kwargs: Any) -> DistributedD
         kwargs["find_unused_parameters"] = True
     wrapped = DistributedDataParallel(module, **kwargs)
     if exact and not wrapped.find_unused_parameters:  # that option never regroups
-        _settle_buckets(wrapped)
+        buckets.regroup(wrapped, list(reversed(buckets.reduced_parameters(wrapped).values())))
     return wrapped
-
-
-def _can_settle(module: nn.Module) -> bool:
-    if any(torch_internals.has_optimizer_in_backward(parameter) for parameter in module.parameters()):
-        return False
-    return torch_internals.can_rebuild_buckets()
-
-
-def _settle_buckets(wrapped: DistributedDataParallel) -> None:
-    """Show the reducer one backward pass of zeros, last parameter first, and have it regroup now."""
-    named = wrapped.module.named_parameters()
-    parameters = [value for name, value in named if value.requires_grad and name not in wrapped.parameters_to_ignore]
-    embeddings = [layer for layer in wrapped.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
-    sparse = {layer.weight for layer in embeddings if layer.sparse}
-    with torch.inference_mode(False), torch.enable_grad(), _untouched(parameters):
-        outputs = []  # autograd works through the newest first
-        for parameter in parameters:
-            if parameter in sparse:  # the reducer insists on a sparse gradient for it
-                first_row = parameter.new_zeros(1, dtype=torch.int64)
-                outputs.append(nn.functional.embedding(first_row, parameter, sparse=True))
-            else:
-                outputs.append(parameter.view_as(parameter))
-        wrapped.reducer.prepare_for_backward([])
-        torch.autograd.backward(outputs, [output.new_zeros(()).expand_as(output) for output in outputs])
-        for parameter in parameters:
-            parameter.grad = None
-        torch_internals.rebuild_buckets(wrapped)
-
-
-@contextlib.contextmanager
-def _untouched(parameters: list[nn.Parameter]) -> Iterator[None]:
-    """Keep the user's gradients and gradient hooks out of a backward pass."""
-    with contextlib.ExitStack() as restore:
-        for parameter in parameters:
-            restore.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = None
-            for hooks in torch_internals.gradient_hooks(parameter):
-                restore.callback(hooks.update, dict(hooks))
-                hooks.clear()
-        yield
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:

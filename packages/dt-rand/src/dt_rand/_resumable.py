@@ -12,11 +12,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ._common import rank as _rank
 from ._common.checks import check_version, whole_number
+from ._common.conventions import when_resized
 from ._derive import derive_words
 from ._passes import MapPasses, ReplayError, StreamPasses
 from ._streams import cpu_streams_kept, reseed_cpu
 
 
+@when_resized("load rank 0's")
 class ResumableLoader:
     """Makes each pass over ``loader`` a function of the seed and the epoch, and resumes in the middle of one.
 

@@ -12,6 +12,7 @@ import torch
 from . import _streams
 from ._common import rank as _rank
 from ._common.checks import whole_number
+from ._common.conventions import note_step_reseed
 from ._common.meeting import Meeting
 from ._common.torch_internals import is_in_bad_fork
 from ._derive import derive_words
@@ -53,6 +54,7 @@ def seed_step(seed: int, step: int, *, rank: int | None = None) -> None:
     step = whole_number("step", step, 0)
     rank = _rank.rank() if rank is None else whole_number("rank", rank, 0)
     _streams.reseed(derive_words(seed, "step", rank, step >> 32), step)
+    note_step_reseed()
 
 
 @contextlib.contextmanager

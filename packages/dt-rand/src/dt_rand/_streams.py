@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ._common.checks import check_version
+from ._common.conventions import when_resized
 from ._derive import MASK64, mix64, scramble32
 
 # Which of derive_words' words seeds which stream. The CPU's three are all Mersenne Twisters, and would agree on a seed.
@@ -76,8 +77,9 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
+@when_resized("keep fresh")
 class GlobalRNG:
-    """All global streams behind ``state_dict()``, for a checkpoint's per-rank state in a loop without ``seed_step``.
+    """The global RNG states behind ``state_dict()``, for checkpoints of your own. A ``Checkpointer`` saves them itself.
 
     Nothing may draw between loading the state and the first step, or between saving it and the next step.
 
@@ -109,6 +111,7 @@ class GlobalRNG:
         module = accelerator()
         for name, text in state["device"].items():
             if module and module.__name__ == name:
+                module.synchronize()  # it starts the device, whose lazy start would run a queued seed last
                 module.set_rng_state(state_from_text(text))
             else:
                 warnings.warn(f"GlobalRNG: {name} is not available, so its saved stream is not restored.", stacklevel=2)

@@ -15,13 +15,11 @@ import torch
 from torch import nn
 
 from .._common import rank as _rank
-from .._common.meeting import Meeting
 from .._common.paths import local_path
 from .._common.torch_internals import is_compiled_call
-from .._files.trees import dotted, is_sharded, leaves
+from .._files.trees import leaves
 from .._run import checkpointer as _checkpointer
-from .._run.saving import Gathered, RankReport
-from .._state.layout import PER_RANK
+from .._state.saved import PER_RANK, STATE, name_of
 from . import fingerprints
 from .records import ENVIRONMENT_VARIABLE, Records, RunSettings
 from .walk import UserCode, read_variables
@@ -63,6 +61,7 @@ class Checkpointer(_checkpointer.Checkpointer):
             return
         self._last_step = int(step)
         self._saves += 1
+        self._write_fingerprints(self._last_step)
         if self._saves == self._settings.saves:
             self.wait()
             self._meet("dt-ckpt check").run_on_first(lambda: None)  # all have then written their records
@@ -70,22 +69,19 @@ class Checkpointer(_checkpointer.Checkpointer):
         self._write_variables(f"at-save-{self._last_step}", sys._getframe(1))
         self._watch_for_the_next_step(self._last_step)
 
-    def _collect(self, meeting: Meeting, step: int, metric: object) -> tuple[Gathered, dict[int, RankReport]]:
-        gathered, reports = super()._collect(meeting, step, metric)
-        if self._last_step is not None and gathered.report.step > self._last_step:
-            saved = {}
-            for where, value in leaves(gathered.state.sections):
-                is_share = any(where[: len(optimizer)] == optimizer for optimizer in gathered.state.partitioned)
-                if self._rank == 0 or where[0] == PER_RANK or is_sharded(value) or is_share:
-                    name = dotted(where[1:])
-                    if name in saved:  # state has an entry of the same name
-                        name = f"{name} (in {where[0]})"
-                    saved[name] = fingerprints.of_saved_value(value)
-            self._records.write(f"save-{gathered.report.step}", _rank.rank(), saved)
-        return gathered, reports
+    def _write_fingerprints(self, step: int) -> None:
+        saved = self._tracked.collect().saved
+        values = [*leaves(saved.state, (STATE,)), *leaves(saved.per_rank, (PER_RANK,))]
+        found = {}
+        for path, value in values:
+            name = name_of(path)
+            if name in found:  # state has an entry of the same name
+                name = f"{name} (in {path[0]})"
+            found[name] = fingerprints.of_saved_value(value)
+        self._records.write(f"save-{step}", _rank.rank(), found)
 
     def _write_variables(self, name: str, frame: FrameType, inputs: object = None) -> None:
-        entries = [entry for section in self._tracked.sections().values() for entry in section.values()]
+        entries = [entry for section in self._tracked.sections.values() for entry in section.values()]
         self._records.write(name, _rank.rank(), read_variables(frame, self._user, entries, inputs))
 
     def _watch_for_the_next_step(self, step: int) -> None:

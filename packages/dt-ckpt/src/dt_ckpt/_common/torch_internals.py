@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 if TYPE_CHECKING:
@@ -64,7 +65,8 @@ def unhidden(module: nn.Module | None) -> nn.Module | None:
 
 def module_versions(state_dict: Mapping[str, object]) -> dict[str, object] | None:
     """The record of each submodule's version that ``Module.state_dict`` attaches to its result."""
-    return getattr(state_dict, "_metadata", None)
+    versions: dict[str, object] | None = getattr(state_dict, "__dict__", {}).get("_metadata")
+    return versions
 
 
 def set_module_versions(state_dict: Mapping[str, object], versions: dict[str, object]) -> None:
@@ -115,6 +117,92 @@ def is_compiled_call(code: CodeType) -> bool:
     return code.co_name == "_fn" and "cleanups" in code.co_varnames
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The table of the module's own parameters. ``named_parameters`` may have been overridden."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The table of the module's own buffers."""
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The table of the module's own children."""
+    return module._modules
+
+
+def unsaved_buffer_names(module: nn.Module) -> set[str]:
+    """The names of the module's own non-persistent buffers."""
+    return module._non_persistent_buffers_set
+
+
+_STANDARD_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+
+def own_attributes(module: nn.Module) -> dict[str, object]:
+    """Those in its ``__dict__``, but for the ones that every module has and FSDP2's records."""
+    own = vars(module)
+    names = own.keys() - _STANDARD_ATTRIBUTES
+    return {name: own[name] for name in sorted(names) if not name.startswith("__composable_api")}
+
+
+def count_hooks(module: nn.Module) -> int:
+    """How many hooks run around the module's forward and backward passes."""
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return sum(map(len, hooks))
+
+
+def write_count(tensor: Any) -> int:
+    """A number that grows whenever the tensor is changed in place. FSDP2 writes to a gradient's local shard."""
+    count: int = tensor._version
+    return count if type(tensor) is torch.Tensor else count + getattr(tensor, "_local_tensor", tensor)._version
+
+
+def holds_unreduced_gradients(modules: Iterable[Any]) -> bool:
+    """Whether FSDP2 has kept gradients back from the parameters, after ``set_requires_gradient_sync(False)``."""
+    fsdp = sys.modules.get(_FSDP2)
+    for module in modules if fsdp else ():
+        if not isinstance(module, fsdp.FSDPModule):  # type: ignore[union-attr]
+            continue
+        state = module._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        for group in filter(None, groups):
+            for parameter in group.fsdp_params:
+                unsharded = getattr(parameter, "_unsharded_param", None)
+                if parameter.unsharded_accumulated_grad is not None or getattr(unsharded, "grad", None) is not None:
+                    return True
+            if getattr(group, "_partial_reduce_output", None) is not None:
+                return True
+    return False
+
+
+def can_rebuild_buckets() -> bool:
+    """Whether this torch has what ``rebuild_buckets`` needs."""
+    return hasattr(dist.Reducer, "_rebuild_buckets") and hasattr(dist.Reducer, "prepare_for_backward")
+
+
+def rebuild_buckets(wrapped: nn.parallel.DistributedDataParallel) -> None:
+    """Regroup the gradient buckets in the order of the last backward pass, and never again."""
+    wrapped.reducer._rebuild_buckets()
+    wrapped._has_rebuilt_buckets = True
+
+
+def has_optimizer_in_backward(parameter: nn.Parameter) -> bool:
+    """Whether a backward pass would update the parameter."""
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
+def gradient_hooks(parameter: nn.Parameter) -> list[dict[int, Any]]:
+    """The parameter's own tables of hooks, those that hold any."""
+    return [hooks for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks) if hooks]
+
+
+def has_first_buckets(wrapped: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether the wrapper has a reducer that has not regrouped its buckets yet."""
+    return hasattr(wrapped, "reducer") and not wrapped._has_rebuilt_buckets and not wrapped._delay_all_reduce_params
+
+
 class ModuleContents(NamedTuple):
     """What a module holds itself, by name."""
 
@@ -128,9 +216,7 @@ def module_contents(module: nn.Module) -> ModuleContents:
     own = vars(module)
     unsaved = {name: buffer for name, buffer in own["_buffers"].items() if name in own["_non_persistent_buffers_set"]}
     buffers = {name: buffer for name, buffer in own["_buffers"].items() if name not in unsaved}
-    standard = vars(nn.Module())
-    attributes = {name: value for name, value in own.items() if name not in standard}
-    return ModuleContents({**own["_parameters"], **buffers, **own["_modules"]}, unsaved, attributes)
+    return ModuleContents({**own["_parameters"], **buffers, **own["_modules"]}, unsaved, own_attributes(module))
 
 
 def before_thread_pools_close(act: Callable[[], object]) -> None:

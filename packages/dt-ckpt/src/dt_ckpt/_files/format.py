@@ -12,7 +12,7 @@ from typing import Any, TypedDict, cast
 from .verify import SKELETON
 from .zip_reader import Archive
 
-VERSION = 1
+VERSION = 2
 PRIVATE = "__dt__"
 LOCK = ".dt-lock"  # in a run's folder
 # step-00000500.pt, or step-00000500 for a sharded folder. Only up to eight digits are padded with zeros.
@@ -25,10 +25,16 @@ class PrivatePart(TypedDict, total=False):
     version: int
     metric: float | None
     config: dict[str, object] | None  # flattened to dotted keys
-    per_rank: list[dict[str, object]]  # by rank
-    # Older checkpoints lack these two.
     has_nan: bool  # in a parameter
-    layout: list[dict[str, Any]]  # by rank; see _state/layout.py
+    surroundings: dict[str, str]  # versions, world size, threads and device
+    # Rank 0's tables by key path; see _state/saved.py. The layout and each attribute may be packed.
+    attributes: dict[Any, object]
+    gradients: dict[Any, Any]
+    layout: Any
+    # By rank.
+    per_rank: list[dict[str, object]]
+    differences: list[object]  # from rank 0's state, as a packed patch; see _state/ranks.py
+    rng: list[dict[str, str] | None]  # the global RNG states
 
 
 def name_for(step: int, sharded: bool) -> str:
@@ -41,10 +47,8 @@ def private_part(content: object, step: int) -> PrivatePart:
     if not isinstance(content, dict) or not isinstance(content.get(PRIVATE), dict):
         raise ValueError("no Checkpointer wrote it. Read it with dt_ckpt.load, and give this run another folder.")
     private = content[PRIVATE]
-    if private.get("version") != VERSION:
-        raise ValueError(
-            f"it has format version {private.get('version')!r}, and this dt-ckpt reads {VERSION}. Upgrade."
-        )
+    if (version := private.get("version")) not in range(1, VERSION + 1):
+        raise ValueError(f"it has format version {version!r}, and this dt-ckpt reads up to {VERSION}. Upgrade.")
     if content.get("step") != step:
         raise ValueError(f"it holds step {content.get('step')}, so it was renamed. Give it its name back.")
     return cast(PrivatePart, private)

@@ -17,7 +17,8 @@ from torch import Tensor
 from .._common.atomic import atomic_file
 from .._common.errors import truncated_list
 from .format import PRIVATE
-from .trees import Where, dotted, leaves, map_leaves
+from .packing import unpacked
+from .trees import KeyPath, dotted, leaves, map_leaves
 
 
 class Mention(TypedDict):
@@ -57,13 +58,38 @@ def describe(value: object) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-def _values(content: object) -> dict[Where, object]:
-    """All but what dt has worked out about a checkpoint's values, which older checkpoints lack."""
-    derived = [(PRIVATE, "layout"), (PRIVATE, "has_nan")]
-    return {where: value for where, value in leaves(map_leaves(content, _opened)) if where[:2] not in derived}
+def _values(content: object) -> dict[KeyPath, object]:
+    """The values by their keys. Of a checkpoint's private part, only what the run has put there."""
+    if isinstance(content, dict) and isinstance(content.get(PRIVATE), dict):
+        content = {**content, PRIVATE: _users_part(content[PRIVATE])}
+    return dict(leaves(map_leaves(content, _opened)))
 
 
-def _opened(where: Where, value: Any, outer: tuple[int, ...] = ()) -> object:
+def _users_part(private: dict[str, Any]) -> dict[str, object]:
+    """It leaves out the RNG states too: a stream that nothing draws from differs between equal runs."""
+    part: dict[str, object] = {
+        key: private[key] for key in ("version", "metric", "config", "per_rank") if key in private
+    }
+    for table in ("attributes", "gradients"):
+        rows = {dotted(path[1:]): unpacked(value) for path, value in private.get(table, {}).items()}
+        if rows := {name: value for name, value in rows.items() if value is not None or table == "attributes"}:
+            part[table] = rows
+    for rank, patch in enumerate(map(unpacked, private.get("differences", ()))):
+        tables = {} if patch is None else patch["items"]
+        if values := {name: table for name, table in tables.items() if name != "layout"}:
+            part[f"rank {rank}"] = _patched_values({"items": values})
+    return part
+
+
+def _patched_values(patch: dict[str, Any]) -> object:
+    if "value" in patch:
+        return patch["value"]
+    return {
+        dotted(key[1:]) if type(key) is tuple else key: _patched_values(each) for key, each in patch["items"].items()
+    }
+
+
+def _opened(where: KeyPath, value: Any, outer: tuple[int, ...] = ()) -> object:
     """An object as a dict of its parts, since its ``repr`` may hide them: a whole module, or a quantized tensor."""
     if id(value) in outer:
         return f"the {type(value).__name__} around it"
@@ -146,7 +172,7 @@ def _compare_arrays(a: Tensor | np.ndarray, b: Tensor | np.ndarray) -> _Differen
 def differences(first: object, second: object) -> Differences:
     """How many values differ in their bits, the first of them, and the tensor (or else number) that differs most."""
     a, b = _values(first), _values(second)
-    found: dict[Where, _Difference] = {}
+    found: dict[KeyPath, _Difference] = {}
     for where in a | b:
         if where not in b:
             found[where] = _Difference("only in the first")
@@ -155,7 +181,7 @@ def differences(first: object, second: object) -> Differences:
         elif difference := _compare(a[where], b[where]):
             found[where] = difference
 
-    def mention(where: Where | None) -> Mention | None:
+    def mention(where: KeyPath | None) -> Mention | None:
         return None if where is None else Mention(key=dotted(where), how=found[where].how)
 
     sizes = {where: difference.size for where, difference in found.items() if difference.size is not None}

@@ -17,7 +17,7 @@ from .._common.atomic import atomic_file, start_write_back
 from .._common.paths import local_path
 from . import crcs
 from .safe_unpickle import load_harmless, refusal_reason
-from .trees import SCALARS, Where, children, dotted, is_sharded, leaves, values_of
+from .trees import SCALARS, KeyPath, children, dotted, is_sharded, leaves, values_of
 
 _WRITE_BACK_BYTES = 8 << 20
 _LARGE_TENSOR_BYTES = 128 << 10
@@ -42,9 +42,9 @@ def save(obj: object, path: str | os.PathLike[str]) -> None:
 
 def check_saveable(obj: object, *, sharded: bool = False, advice: str | None = None) -> None:
     """Refuse what could not be read back. Whatever is not plainly safe is written and read, as a trial."""
-    doubtful: list[tuple[Where, object]] = []
+    doubtful: list[tuple[KeyPath, object]] = []
     seen: dict[int, object] = {}  # holding the objects keeps their ids from being used again
-    stack: list[tuple[Where, Any]] = [((), obj)]
+    stack: list[tuple[KeyPath, Any]] = [((), obj)]
     while stack:
         where, node = stack.pop()
         if id(node) in seen or _is_plainly_safe(node):

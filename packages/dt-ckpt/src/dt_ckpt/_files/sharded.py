@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -11,8 +12,8 @@ import torch.distributed.checkpoint as dcp
 
 from .format import PRIVATE, Outline
 from .single_file import as_device, load_file
-from .trees import SCALARS, Where, map_leaves
-from .unread import Unread, UnreadTensor, is_dense, is_plain, memory_at, module_places
+from .trees import SCALARS, KeyPath, is_sharded, map_leaves
+from .unread import Unread, UnreadTensor, is_dense, is_plain, memory_at, module_keys
 from .verify import SKELETON
 from .zip_reader import Archive
 
@@ -23,37 +24,42 @@ if TYPE_CHECKING:
 class StoredTensor(NamedTuple):
     """What the index says about one tensor."""
 
-    where: Where
+    where: KeyPath
     shape: torch.Size
     dtype: torch.dtype
     in_several_shards: bool
 
 
-def read(folder: Path, allocate: Callable[[StoredTensor], torch.Tensor | None]) -> tuple[Any, Unread]:
-    """The content, with each tensor read into what ``allocate`` gives for it: a DTensor gets only this rank's part.
+def read(folder: Path, template_for: Callable[[StoredTensor], torch.Tensor | None]) -> tuple[Any, Unread]:
+    """The content, with each tensor laid out like its template: for a DTensor, only this rank's part is read.
 
-    Where ``allocate`` gives None, None stands in the tensor's place. Modules' tensors are left for the caller to read.
+    A tensor whose template is None is not read. Modules' tensors are left for the caller to read, and their templates
+    stand in for them until then.
     """
     skeleton = load_file(folder / SKELETON, map_location="cpu")
-    keys: dict[Where, str] = skeleton[PRIVATE].pop("tensors")
+    keys: dict[KeyPath, str] = skeleton[PRIVATE].pop("tensors")
+    in_modules = set(module_keys(skeleton))
     reader = dcp.FileSystemReader(folder)
     index = reader.read_metadata()
     tensors: dict[str, torch.Tensor] = {}
+    unread = []
 
-    def put_back(where: Where, value: object) -> object:
+    def put_back(where: KeyPath, value: object) -> object:
         if where not in keys:
             return value
         stored = cast(dcp.TensorStorageMetadata, index.state_dict_metadata[keys[where]])
-        tensor = allocate(StoredTensor(where, stored.size, stored.properties.dtype, len(stored.chunks) > 1))
-        if tensor is not None:
-            tensors[keys[where]] = tensor
-        return tensor
+        dtype = stored.properties.dtype
+        template = template_for(StoredTensor(where, stored.size, dtype, len(stored.chunks) > 1))
+        if template is None:
+            return None
+        allocate = functools.partial(_empty_like, template, dtype)
+        if where in in_modules and template.dtype == dtype and template.numel() > 1:
+            unread.append(UnreadTensor(keys[where], [where], template, allocate))
+            return template
+        tensors[keys[where]] = allocate()
+        return tensors[keys[where]]
 
     content = map_leaves(skeleton, put_back, skip=SCALARS - {type(None)})
-    unread = []
-    for where in module_places(content):
-        if keys.get(where) in tensors:
-            unread.append(UnreadTensor(keys[where], [where], tensors.pop(keys[where])))
 
     def read_into(targets: dict[str, torch.Tensor]) -> None:
         """dcp.load adds only collectives to these steps, and each rank can tell alone what it needs."""
@@ -95,18 +101,22 @@ def _read_straight(folder: Path, index: dcp.Metadata, item: dcp.ReadItem, target
     return True
 
 
-def allocate_whole(stored: StoredTensor) -> torch.Tensor:
-    """Room for all of a tensor, on the CPU."""
-    return torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+def whole(stored: StoredTensor) -> torch.Tensor:
+    """The template for all of a tensor, on the CPU. It takes no memory."""
+    return torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+
+
+def _empty_like(template: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_like(template, dtype=dtype, device=None if is_sharded(template) else "cpu")
 
 
 def load_whole(folder: Path, map_location: MAP_LOCATION) -> Any:
     """The checkpoint as the single file would hold it."""
     device = as_device(map_location)
 
-    def to_device(where: Where, value: object) -> object:
+    def to_device(where: KeyPath, value: object) -> object:
         return value.to(device) if isinstance(value, torch.Tensor) else value
 
-    content, unread = read(folder, allocate_whole)
-    unread.read_in_place()
+    content, unread = read(folder, whole)
+    unread.read_all(content)
     return map_leaves(content, to_device)

@@ -9,9 +9,7 @@ Collectives in a background thread would need a gloo group of their own, and nam
 
 from __future__ import annotations
 
-import contextlib
 import pickle
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,12 +17,11 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 
-from .._common.atomic import errors_naming, staging, sync_folder, synced_file
-from .._common.errors import truncated_list
+from .._common.atomic import sync_folder, synced_file
 from .._common.meeting import Meeting
 from .format import PRIVATE
 from .save import dump, torchs_crcs
-from .trees import Where, dotted, is_sharded, map_leaves
+from .trees import KeyPath, dotted, is_sharded, map_leaves
 from .verify import CHECKSUMS, DCP_INDEX, SKELETON, file_crc
 
 if TYPE_CHECKING:
@@ -41,46 +38,24 @@ class _Receipt(NamedTuple):
     plan: dcp.SavePlan
     results: list[WriteResult]
     digests: dict[str, str]  # by file name
-    left_to_others: list[str]  # the keys of its DTensors whose shards another rank should have too
-    has_nan: bool
 
 
-def write(
-    get_content: Callable[[], dict[str, Any]],
-    folder: Path,
-    final: Path,
-    commit: Callable[[Path], None],
-    meeting: Meeting,
-) -> bool:
-    """Fill the temporary ``folder``, and have the first rank ``commit`` it as ``final``. All ranks must call.
-
-    Returns whether any rank's content says that it has NaN.
-    """
-    skeleton: dict[str, Any] = {}
-
-    def write_own_part() -> None:
-        with meeting.at_work(), errors_naming(final, folder):
-            tensors: dict[str, torch.Tensor] = {}
-            skeleton.update(_split(get_content(), tensors))
-            _write_shards(tensors, folder, meeting, has_nan=skeleton[PRIVATE]["has_nan"])
-
-    def seal_and_commit() -> bool:
-        with meeting.at_work(), staging(final, folder):
-            _seal(folder, skeleton, meeting.ranks)
-            commit(folder)
-        return bool(skeleton[PRIVATE]["has_nan"])
-
-    with staging(final, folder) if meeting.index == 0 else contextlib.nullcontext():
-        meeting.run_or_raise_on_all(write_own_part)
-        return meeting.run_on_first(seal_and_commit)
+def write_own_part(content: dict[str, Any], folder: Path, meeting: Meeting) -> dict[str, Any]:
+    """Write this rank's shards into the temporary ``folder``. Returns the rest of the content, for ``seal``."""
+    tensors: dict[str, torch.Tensor] = {}
+    skeleton = _split(content, tensors)
+    _write_shards(tensors, folder, meeting)
+    return skeleton
 
 
 def _split(content: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     """Move the tensors to ``tensors``. Returns the *skeleton*: None in their places, and a record of their keys."""
-    keys: dict[Where, str] = {}
+    keys: dict[KeyPath, str] = {}
 
-    def take_out(where: Where, value: object) -> object:
-        if not isinstance(value, torch.Tensor) or where[0] == PRIVATE or value.layout != torch.strided:
+    def take_out(where: KeyPath, value: object) -> object:
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            return value
+        if where[0] == PRIVATE and not is_sharded(value):  # such as a rank's own
             return value
         key = dotted(where)
         while key in tensors:  # {"a.b": x} and {"a": {"b": y}}
@@ -115,7 +90,7 @@ def _own_tensors(tensors: dict[str, torch.Tensor], meeting: Meeting) -> dict[str
     return own
 
 
-def _write_shards(tensors: dict[str, torch.Tensor], folder: Path, meeting: Meeting, *, has_nan: bool) -> None:
+def _write_shards(tensors: dict[str, torch.Tensor], folder: Path, meeting: Meeting) -> None:
     if not folder.is_dir():
         raise RuntimeError(f"This rank cannot see {folder.parent}. Sharded checkpoints need a shared filesystem.")
     own = _own_tensors(tensors, meeting)
@@ -129,8 +104,7 @@ def _write_shards(tensors: dict[str, torch.Tensor], folder: Path, meeting: Meeti
     with torchs_crcs(on=False):  # the whole file gets one
         results = writer.write_data(plans[-1], planner).wait()
     digests = {path.name: file_crc(path) for path in folder.glob(f"__{meeting.index}_*.distcp")}
-    left_to_others = [key for key, tensor in tensors.items() if is_sharded(tensor) and key not in own]
-    receipt = _Receipt(plan, results, digests, left_to_others, has_nan)
+    receipt = _Receipt(plan, results, digests)
     _receipt_path(folder, meeting.rank).write_bytes(pickle.dumps(tuple(receipt)))
 
 
@@ -149,14 +123,13 @@ class _Writer(dcp.FileSystemWriter):
             raise
 
 
-def _seal(folder: Path, skeleton: dict[str, Any], ranks: list[int]) -> None:
+def seal(folder: Path, skeleton: dict[str, Any], ranks: list[int]) -> None:
     """Add the index, the skeleton and the checksums, and make the folder durable."""
     receipts = {}
     for rank in ranks:
         receipts[rank] = _Receipt(*pickle.loads(_receipt_path(folder, rank).read_bytes()))
         _receipt_path(folder, rank).unlink()
     _write_index(folder, receipts)
-    skeleton[PRIVATE]["has_nan"] = any(receipt.has_nan for receipt in receipts.values())
     with synced_file(folder / SKELETON) as file:
         dump(skeleton, file)
     digests = {name: file_crc(folder / name) for name in (SKELETON, DCP_INDEX)}
@@ -172,12 +145,6 @@ def _write_index(folder: Path, receipts: dict[int, _Receipt]) -> None:
     planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # empty shards can have the same position
     planner.set_up_planner({}, is_coordinator=True)
     _, index = planner.create_global_plan([receipt.plan for receipt in receipts.values()])  # it checks the coverage
-    for rank, receipt in receipts.items():
-        if missing := [key for key in receipt.left_to_others if key not in index.state_dict_metadata]:
-            raise ValueError(
-                f"Rank {rank} holds {truncated_list(missing)}, which rank {min(receipts)} lacks, so it could not be "
-                "resumed. Give each pipeline stage a Checkpointer of its own, with its own folder and group=."
-            )
     writer = dcp.FileSystemWriter(folder)
     writer.set_up_storage_writer(True)
     writer.finish(index, [receipt.results for receipt in reversed(receipts.values())])  # of equals, the last counts

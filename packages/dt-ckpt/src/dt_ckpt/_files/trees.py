@@ -15,7 +15,7 @@ import numpy as np
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-Where = tuple[Hashable, ...]  # the keys that lead to a value
+KeyPath = tuple[Hashable, ...]  # the keys that lead to a value
 
 NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
@@ -66,7 +66,7 @@ def with_children(node: Any, items: list[tuple[Hashable, object]]) -> Any:
     return result
 
 
-def leaves(node: object, where: Where = (), *, skip: Set[type] = frozenset()) -> Iterator[tuple[Where, object]]:
+def leaves(node: object, where: KeyPath = (), *, skip: Set[type] = frozenset()) -> Iterator[tuple[KeyPath, object]]:
     """Everything in the tree that is not a container with something in it, apart from the types in ``skip``."""
     if type(node) in skip or (skip and holds_only(node, skip)):
         return
@@ -78,7 +78,7 @@ def leaves(node: object, where: Where = (), *, skip: Set[type] = frozenset()) ->
 
 
 def map_leaves(
-    node: object, change: Callable[[Where, object], object], where: Where = (), *, skip: Set[type] = SCALARS
+    node: object, change: Callable[[KeyPath, object], object], where: KeyPath = (), *, skip: Set[type] = SCALARS
 ) -> Any:
     """A copy of the containers, with ``change(where, leaf)`` for each other value whose type is not in ``skip``."""
     if values_of(node) is None:
@@ -92,7 +92,7 @@ def map_leaves(
     return with_children(node, items)
 
 
-def value_at(tree: Any, where: Where, default: object = None) -> Any:
+def value_at(tree: Any, where: KeyPath, default: object = None) -> Any:
     """What these keys lead to, or ``default``."""
     for key in where:
         container = vars(tree) if type(tree) in NAMESPACES else tree
@@ -104,7 +104,7 @@ def value_at(tree: Any, where: Where, default: object = None) -> Any:
     return tree
 
 
-def dotted(where: Where) -> str:
+def dotted(where: KeyPath) -> str:
     """``model.head.weight``."""
     return ".".join(map(str, where))
 

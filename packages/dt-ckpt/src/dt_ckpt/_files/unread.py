@@ -21,7 +21,7 @@ from torch import Tensor
 from .._common.torch_internals import module_versions
 from .format import PRIVATE, Outline
 from .single_file import unpickle
-from .trees import SCALARS, Where, children, holds_only, leaves
+from .trees import SCALARS, KeyPath, children, holds_only, leaves, value_at
 from .zip_reader import Archive, Entry
 
 # What a pickle may need, if loading it is not to look at any tensor's values.
@@ -37,38 +37,41 @@ _PLAIN_NAME = re.compile(
 
 
 class UnreadTensor(NamedTuple):
-    """One that stands in the content, with memory that has yet to be filled."""
+    """A tensor of a module that is still in the file."""
 
     key: str  # in the file
-    places: list[Where]
-    placeholder: Tensor
+    paths: list[KeyPath]
+    placeholder: Tensor  # stands at those paths. It has the right shape and dtype, but not the values.
+    allocate: Callable[[], Tensor]  # gives memory to read it into
 
 
 class Unread(NamedTuple):
-    """Each of the tensors must be read, into its placeholder or into a tensor of that shape and type."""
+    """The tensors that are still in the file, and the function that reads some of them into given targets."""
 
     tensors: list[UnreadTensor]
     read: Callable[[list[tuple[UnreadTensor, Tensor]]], None]
 
-    def read_in_place(self) -> None:
-        """Fill all placeholders."""
-        self.read([(tensor, tensor.placeholder.detach()) for tensor in self.tensors])
+    def read_all(self, content: Any) -> None:
+        """Put the real tensors in place of their placeholders."""
+        targets = [(tensor, tensor.allocate()) for tensor in self.tensors]
+        self.read(targets)
+        for tensor, target in targets:
+            for path in tensor.paths:
+                if value_at(content, path) is tensor.placeholder:
+                    value_at(content, path[:-1])[path[-1]] = target
 
 
 NOTHING_UNREAD = Unread([], lambda targets: None)
 
 
-def module_places(content: Any, where: Where = ()) -> Iterator[Where]:
-    """The places of the tensors in modules' state dicts, apart from the per-rank ones.
-
-    A single number is left out too: it may be a setting, which a resume looks at while it plans.
-    """
-    for key, value in children(content) or ():
-        if module_versions(content) is not None:
-            if isinstance(value, Tensor) and value.numel() > 1:
-                yield (*where, key)
-        elif key != PRIVATE and not holds_only(value):
-            yield from module_places(value, (*where, key))
+def module_keys(content: Any, where: KeyPath = ()) -> Iterator[KeyPath]:
+    """The key paths of all that is in modules' state dicts, apart from the per-rank ones."""
+    if module_versions(content) is not None:
+        yield from ((*where, key) for key in content)
+    elif not holds_only(content):
+        for key, value in children(content) or ():
+            if key != PRIVATE:
+                yield from module_keys(value, (*where, key))
 
 
 def memory_at(address: int, size: int) -> memoryview:
@@ -115,9 +118,12 @@ def is_plain(archive: Archive, outline: Outline) -> bool:
 
 
 def _unread_tensors(content: object, key_by_address: dict[int, str], outline: Outline) -> list[UnreadTensor]:
-    """Those whose storage is used only in modules' state dicts, and only as a whole."""
-    in_modules = set(module_places(content))
-    found: dict[int, dict[Where, Tensor]] = collections.defaultdict(dict)
+    """Those whose storage is used only in modules' state dicts, and only as a whole.
+
+    A single number is left out: it may be a setting, which a resume looks at while it plans.
+    """
+    in_modules = set(module_keys(content))
+    found: dict[int, dict[KeyPath, Tensor]] = collections.defaultdict(dict)
     for where, value in leaves(content, skip=SCALARS):
         if isinstance(value, Tensor):
             found[value.untyped_storage().data_ptr()][where] = value
@@ -127,8 +133,11 @@ def _unread_tensors(content: object, key_by_address: dict[int, str], outline: Ou
         key = key_by_address.get(address)
         are_all_uses = key is not None and len(set(map(id, tensors.values()))) == outline.uses[key]
         are_alike = all(tensor.is_set_to(first) and tensor.dtype == first.dtype for tensor in tensors.values())
-        if key and are_all_uses and are_alike and tensors.keys() <= in_modules and _fills_its_storage(first):
-            unread.append(UnreadTensor(key, list(tensors), first))
+        is_weight = tensors.keys() <= in_modules and first.numel() > 1 and _fills_its_storage(first)
+        if key and are_all_uses and are_alike and is_weight:
+            unread.append(UnreadTensor(key, list(tensors), first, first.detach))
+            for path in tensors:
+                value_at(content, path[:-1])[path[-1]] = first
     return unread
 
 
@@ -144,7 +153,7 @@ def _fills_its_storage(tensor: Tensor) -> bool:
 
 def _read(archive: Archive, by_key: dict[str, Entry], targets: list[tuple[UnreadTensor, Tensor]]) -> None:
     into = {}
-    for (key, _, placeholder), target in targets:
+    for (key, _, placeholder, _), target in targets:
         if target.is_cpu and target.stride() == placeholder.stride():
             into[by_key[key]] = memory_at(target.data_ptr(), target.nbytes)
         else:  # one at a time, so that a GPU's weights are never all on the host

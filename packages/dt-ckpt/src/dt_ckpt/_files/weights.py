@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import fnmatch
-from collections.abc import Callable, Iterable, Mapping
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, cast
 
 import torch
@@ -27,6 +28,14 @@ def _wrapped_child(module: nn.Module | None) -> str | None:
     if torch_internals.is_compiled(module):
         return torch_internals.COMPILED_CHILD
     return None
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """If ``module`` is a wrapper, the module inside it."""
+    if (inner := torch_internals.unhidden(module)) is not module:
+        return inner
+    name = _wrapped_child(module)
+    return None if name is None else torch_internals.child(module, name)
 
 
 def bare_key(module: nn.Module, key: str) -> str:
@@ -187,16 +196,31 @@ def _differ(a: object, b: object) -> bool:
     return bool(((first != second) & ~(first.isnan() & second.isnan())).any())
 
 
+def _takes(method: Callable[..., object], keyword: str) -> bool:
+    """A module may override a method with one that has fewer arguments."""
+    parameters = inspect.signature(method).parameters.values()
+    return any(parameter.name == keyword or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
 def plan_load(
     module: nn.Module,
     state: Mapping[str, object],
     allow_missing: Iterable[str] = (),
     allow_unexpected: Iterable[str] = (),
+    unchecked: Collection[str] = (),
 ) -> Callable[[], None]:
-    """Check that ``state`` fits ``module``, and return the function that loads it."""
+    """Check that ``state`` fits ``module``, and return the function that loads it.
+
+    ``unchecked`` are the keys, without wrapper prefixes, whose tensors the caller replaces before that is called.
+    """
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise TypeError(f"Expected a state dict with string keys, got a {type(state).__name__}.")
-    live = module.state_dict(keep_vars=True)
+    own = module.state_dict(keep_vars=True) if _takes(module.state_dict, "keep_vars") else module.state_dict()
+    live = renamed(own, str)
+    for key in own if unchecked else ():
+        if bare_key(module, key) in unchecked:
+            live[key] = None  # so that it is neither tied nor of the wrong shape
+    allow_missing, allow_unexpected = [*allow_missing, *unchecked], [*allow_unexpected, *unchecked]
     tied = _tied_keys(live)
     state = _with_tied_weights(_under_live_keys(module, live, state), tied)
     misfits = _misfits(module, live, state) + _tie_conflicts(module, state, tied)
@@ -229,8 +253,9 @@ def plan_load(
     )
 
     def load() -> None:
-        result = module.load_state_dict(state, strict=False)
-        if undecided:
+        options = {"strict": False} if _takes(module.load_state_dict, "strict") else {}
+        result = module.load_state_dict(state, **options)
+        if undecided and result is not None:
             raise_on_problems(result.missing_keys, result.unexpected_keys, "what fits was loaded")
 
     return load

@@ -8,8 +8,26 @@ import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
+from .._files.format import PrivatePart
 from .._files.trees import NAMESPACES
-from .._state.changes import Change
+from .._state.edits import Change
+
+
+class Config:
+    """The user's config, as it was when the Checkpointer was made.
+
+    Attributes:
+        values: Plain values under dotted keys, or None if there is no config.
+    """
+
+    def __init__(self, config: object) -> None:
+        self.values = None if config is None else flatten(config)
+        self._as_first_stored = None if config is None else flatten(config, models_as_text=True)
+
+    def changes_since(self, private: PrivatePart, allowed: Iterable[str], *, is_checked: bool) -> list[Change]:
+        """The changes that are allowed. Others raise if ``is_checked``; a rank but 0 may have its own values."""
+        given = self.values if "layout" in private else self._as_first_stored
+        return _compare(private["config"], given, allowed, is_checked)
 
 
 def _as_mapping(value: Any) -> Mapping[Any, object] | None:
@@ -85,10 +103,10 @@ def _plain(name: str, value: object, models_as_text: bool) -> object:
     return text
 
 
-def check_unchanged(
-    stored: Mapping[str, object] | None, given: Mapping[str, object] | None, allowed: Iterable[str]
+def _compare(
+    stored: Mapping[str, object] | None, given: Mapping[str, object] | None, allowed: Iterable[str], is_checked: bool
 ) -> list[Change]:
-    """Raise if a value differs, or else return the allowed changes. An allowed key covers those nested under it."""
+    """An allowed key covers those nested under it."""
     if stored is None or given is None:
         return []
     allowed_prefixes = tuple(f"{key}." for key in allowed)
@@ -105,7 +123,7 @@ def check_unchanged(
             changes[key] = f"  {key}: was {was[:200]}, is {now[:200]}"
         elif key in stored and key in given:
             allowed_changes.append(Change(key, stored[key], given[key]))
-    if changes:
+    if changes and is_checked:
         advice = f"Change it back, use a new folder, or pass resume(allow_changed={list(changes)})."
         raise ValueError("\n".join(["the config has changed.", *changes.values(), advice]))
     return allowed_changes

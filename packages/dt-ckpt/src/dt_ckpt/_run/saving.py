@@ -1,150 +1,285 @@
-"""The records that the phases of ``Checkpointer.save`` hand on, and the phases that need nothing of a Checkpointer."""
+"""The phases of ``Checkpointer.save``. Each ends with all ranks learning whether any has failed."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import hashlib
 import io
-from collections.abc import Callable, Iterable
+import pickle
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from .._common.atomic import staging, synced_file
-from .._common.checks import whole_number
-from .._files.format import PRIVATE, PrivatePart
+from .._common.atomic import delete, errors_naming, staging, synced_file, temporary_name
+from .._common.errors import truncated_list, warn_user
+from .._common.meeting import Meeting
+from .._files.format import PRIVATE, VERSION, PrivatePart, name_for
 from .._files.lookup import Checkpoint
+from .._files.packing import packed
 from .._files.save import dump, has_large_tensors
-from .._files.trees import Where, is_sharded, value_at
-from .._state.layout import PER_RANK, STATE, Layout
-from .._state.tracked import Collected, TrackedState
-from . import transfer
+from .._files.trees import SCALARS, KeyPath, dotted, is_sharded, leaves, map_leaves
+from .._state import ranks
+from .._state.digests import Branch, checksums_ahead, digest_tree
+from .._state.rng import States
+from .._state.saved import PER_RANK, SavedState
+from .._state.tracked import Collected
+from . import surroundings, transfer
+from .nan import has_nan
+from .run import Run
+from .snapshot import Snapshots
 
 
-class RankReport(NamedTuple):
-    """What each rank tells the others before anything is written."""
+class Report(NamedTuple):
+    """What each rank tells the others about its state before anything is written."""
 
     step: int
-    sharded: bool
-    large_size: int  # of its contribution, if that is too large for the store, and else 0
+    is_sharded: bool
+    digest: str
+    digests_size: int  # on rank 0, the bytes that it takes to tell the others what it holds
 
 
 class Contribution(NamedTuple):
     """What only one rank has."""
 
     per_rank: dict[str, object]
-    optimizer_shares: dict[Where, dict[int, object]]  # of each partitioned optimizer, by parameter number
-    layout: dict[str, Any]  # the rows for those two
-    has_nan: bool
+    differences: ranks.Patch | None
+    shares: list[tuple[Any, ...]]  # each a ranks.Share
+    rng: States | None
+    has_nan: bool  # in a parameter of per_rank
 
 
-class Gathered(NamedTuple):
-    """The outcome of the first phase on one rank."""
+class Captured(NamedTuple):
+    """One rank's state, ready to be compared and written."""
 
-    state: Collected
-    metric: float | None
-    contribution: bytes  # from torch.save, so that it is a copy and holds no device's memory; empty on rank 0
-    report: RankReport
+    step: int
+    live: Collected  # it is valid only until ``save`` returns
+    to_write: SavedState  # in a background save, a copy
+    shares: list[ranks.Share]
+    digests: int | Branch
+    pickled_digests: bytes  # on rank 0
+
+    def report(self) -> Report:
+        """For the other ranks."""
+        digest = hashlib.sha256(repr(self.digests).encode(errors="backslashreplace")).hexdigest()
+        return Report(self.step, self.live.is_sharded, digest, len(self.pickled_digests))
 
 
-class SavePlan(NamedTuple):
-    """What one rank has to write. Nothing in it changes any more, if the save is a background one."""
+class Job(NamedTuple):
+    """What one rank has to write. In a background save, nothing in it changes any more."""
 
     checkpoint: Checkpoint
-    state: Collected
-    private: PrivatePart | None  # on rank 0, still without what the ``contributions`` hold
-    contributions: list[bytes]  # on rank 0, those of the others
+    temporary: Path
+    saved: SavedState
+    parameters: list[KeyPath]
+    # The rest is only on rank 0.
+    private: PrivatePart
+    own: Contribution | None
+    others: list[bytes]  # the other ranks' contributions, from torch.save
     superseded: list[Path]  # checkpoints of an abandoned attempt, which the commit sets aside
 
 
-def collect(step: int, tracked: TrackedState, metric: object, rank: int) -> Gathered:
-    """Ask the objects for their state. Each rank but 0 packs its contribution."""
-    step = whole_number("step", step, 0)
-    state = tracked.collect()
-    buffer = io.BytesIO()
-    if rank != 0:
-        torch.save(tuple(_contribution(state)), buffer)
-    contribution = buffer.getvalue()
-    large_size = len(contribution) if len(contribution) > transfer.SMALL_BYTES else 0
-    return Gathered(state, _as_float(metric), contribution, RankReport(step, state.sharded, large_size))
+class _Readiness(NamedTuple):
+    temporary_name: str  # rank 0's choice
+    large_size: int  # of the rank's contribution, if that is too large for the store, and else 0
+    unmatched_shards: list[str]  # its DTensors that rank 0 lacks
 
 
-def _contribution(state: Collected) -> Contribution:
-    shares = {where: value_at(state.sections, where)["state"] for where in state.partitioned}
-    layout = state.layout.only(lambda where: where[0] == PER_RANK)
-    for where, device in state.layout.devices.items():
-        if any(where[: len(optimizer)] == optimizer for optimizer in shares):
-            layout.devices[where] = device
-    own_parameters = [where for where in state.parameters if where[0] == PER_RANK]
-    return Contribution(state.sections[PER_RANK], shares, vars(layout), has_nan(state.sections, own_parameters))
+def capture(step: int, live: Collected, snapshots: Snapshots | None, meeting: Meeting) -> Captured:
+    """Digest the state, and for a background save copy what this rank will write. The two run side by side."""
+    saved, is_first = live.saved, meeting.index == 0
+    shares = [ranks.take_share(saved, path) for path in live.partitioned]
+    compared = {} if meeting.size == 1 else ranks.tables_of(saved)
+    with checksums_ahead(compared) as ahead:
+        values = {name: table for name, table in vars(saved).items() if name != "layout"}
+        values["moments"] = [share.moments for share in shares]
+        if not is_first:  # it has at most its shards to write
+            values = map_leaves(values, _only_shards) if live.is_sharded else {name: {} for name in values}
+        if snapshots is not None:
+            values = snapshots.take(values)
+        digests = digest_tree(compared, ahead)
+    moments = values.pop("moments")
+    if is_first:
+        shares = [share._replace(moments=copy) for share, copy in zip(shares, moments, strict=True)]
+    pickled = pickle.dumps(digests) if is_first else b""
+    return Captured(step, live, dataclasses.replace(saved, **values), shares, digests, pickled)
 
 
-def has_nan(sections: object, places: Iterable[Where]) -> bool:
-    """Whether a tensor at one of these places holds a NaN, in this rank's part."""
-    sums_by_device: dict[torch.device, list[torch.Tensor]] = {}
-    tensors = []
-    for where in places:
-        tensor = value_at(sections, where)
-        if isinstance(tensor, torch.Tensor):
-            tensor = tensor.detach()
-            tensor = tensor.to_local() if is_sharded(tensor) else tensor
-            is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
-            if is_plain and (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1:
-                tensors.append(tensor)
-                sums_by_device.setdefault(tensor.device, []).append(tensor.sum())
-    # A sum needs no scratch memory, and one read serves a whole device. But overflows can make it NaN too.
-    suspected = any(torch.stack(sums).isnan().any() for sums in sums_by_device.values())
-    return suspected and any(tensor.isnan().any() for tensor in tensors)
+def _only_shards(path: KeyPath, value: object) -> object:
+    return value if is_sharded(value) else None
 
 
-def _as_float(metric: Any) -> float | None:
-    if metric is None:
-        return None
-    return float(metric.item() if hasattr(metric, "item") else metric)
-
-
-def check_ranks_agree(reports: dict[int, RankReport]) -> None:
+def _check_ranks_agree(reports: list[Report], meeting: Meeting) -> None:
     """Refuse a save in which the ranks mean different things."""
-    first_rank = min(reports)
-    first = reports[first_rank]
-    for rank, report in sorted(reports.items()):
+    first_rank, first = meeting.ranks[0], reports[0]
+    for rank, report in zip(meeting.ranks, reports, strict=True):
         if report.step != first.step:
             raise ValueError(
                 f"Rank {first_rank} is saving step {first.step} but rank {rank} step {report.step}. Pass the same step."
             )
-        if report.sharded != first.sharded:
+        if report.is_sharded != first.is_sharded:
             raise ValueError(
                 f"The state holds DTensors on only one of ranks {first_rank} and {rank}. Pass the same state."
             )
 
 
-def assemble(plan: SavePlan) -> dict[str, Any]:
-    """The checkpoint's content: rank 0's state with the other ranks' contributions."""
-    state = plan.state
-    any_nan = has_nan(state.sections, state.parameters)
-    if plan.private is None:  # another rank, which only has shards to write
-        return {**state.sections[STATE], PRIVATE: PrivatePart(has_nan=any_nan)}
-    per_rank = [state.sections[PER_RANK]]
-    layouts = [vars(state.layout)]
-    for contribution in plan.contributions:
-        # The bytes come from this job, so they are trusted.
-        other = Contribution(*torch.load(io.BytesIO(contribution), "cpu", weights_only=False))
-        per_rank.append(other.per_rank)
-        layout = Layout(**other.layout)
-        layouts.append(vars(layout.only(lambda where: where[0] == PER_RANK)))
-        state.layout.add(vars(layout.only(lambda where: where[0] == STATE)))
-        any_nan = any_nan or other.has_nan
-        for where, share in other.optimizer_shares.items():
-            optimizer = value_at(state.sections, where)
-            optimizer["state"] = dict(sorted((share | optimizer["state"]).items()))
-    private = plan.private | PrivatePart(per_rank=per_rank, has_nan=any_nan, layout=layouts)
-    return {**state.sections[STATE], "step": plan.checkpoint.step, PRIVATE: private}
+def prepare(
+    run: Run, captured: Captured, sent: list[Any], rng: States | None, private: PrivatePart, meeting: Meeting
+) -> Job:
+    """Get what the other ranks hold for themselves to rank 0, which also makes sure that the folder takes the save."""
+    reports = [Report(*fields) for fields in sent]
+    _check_ranks_agree(reports, meeting)
+    is_first, live = meeting.index == 0, captured.live
+    checkpoint = Checkpoint(captured.step, run.folder.path / name_for(captured.step, live.is_sharded))
+    temporary, superseded = temporary_name(checkpoint.path), []
+    with _deleted_on_failure(temporary, meeting), transfer.Payloads(meeting) as payloads:
+        with meeting.all_or_none() as readiness, meeting.at_work():
+            own = _contribution(captured, reports, rng, meeting)
+            unmatched, large_size = _unmatched_shards(own.differences), 0
+            if is_first:
+                superseded = run.admit(captured.step)
+                if private["metric"] is None:
+                    private["metric"] = run.earlier_metric(captured.step)
+                private["surroundings"] = surroundings.describe(meeting.size)
+                if live.is_sharded:
+                    temporary.mkdir()
+            elif not unmatched:
+                torch.save(tuple(own), buffer := io.BytesIO())  # which is a copy, and holds no device's memory
+                large_size = payloads.post(buffer.getvalue())
+            readiness.sent = _Readiness(temporary.name if is_first else "", large_size, unmatched[:8])
+        answers = [_Readiness(*fields) for fields in readiness.received]
+        _check_shards_match(answers, meeting)
+        others = payloads.gather([answer.large_size for answer in answers])
+    return Job(
+        checkpoint=checkpoint,
+        temporary=temporary.with_name(answers[0].temporary_name),
+        saved=captured.to_write,
+        parameters=live.parameters,
+        private=private,
+        own=own if is_first else None,
+        others=others,
+        superseded=superseded,
+    )
 
 
-def write_file(plan: SavePlan, temporary: Path, commit: Callable[[Path], None]) -> bool:
-    """Write a durable file under the temporary name, and hand that to ``commit``. Returns whether it has NaN."""
-    content = assemble(plan)
-    with staging(plan.checkpoint.path, temporary):
-        with synced_file(temporary) as file:
-            dump(content, file, fast_crcs=has_large_tensors(plan.state.sections))
-        commit(temporary)
-    return bool(content[PRIVATE]["has_nan"])
+def _contribution(captured: Captured, reports: list[Report], rng: States | None, meeting: Meeting) -> Contribution:
+    """Rank 0's has to last until it is written. Another rank's is sent at once, so it needs no copy."""
+    differences = _differences_from_rank0(captured, reports, meeting)
+    shares = list(map(tuple, captured.shares))
+    if meeting.index == 0:
+        return Contribution(captured.to_write.per_rank, differences, shares, rng, has_nan=False)
+    live = captured.live
+    own_parameters = [path for path in live.parameters if path[0] == PER_RANK]
+    return Contribution(live.saved.per_rank, differences, shares, rng, has_nan(live.saved, own_parameters))
+
+
+def _unmatched_shards(differences: ranks.Patch | None) -> list[str]:
+    """The names of this rank's DTensors that rank 0 lacks."""
+    changed = ranks.differing({}, differences) if differences else ()
+    found = (path for keys, value in changed for path, leaf in leaves(value, keys, skip=SCALARS) if is_sharded(leaf))
+    return [dotted(path[1:]) for path in found]
+
+
+@contextlib.contextmanager
+def _deleted_on_failure(temporary: Path, meeting: Meeting) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if meeting.index == 0:
+            with contextlib.suppress(OSError):
+                delete(temporary)
+        raise
+
+
+def _differences_from_rank0(captured: Captured, reports: list[Report], meeting: Meeting) -> ranks.Patch | None:
+    if all(report.digest == reports[0].digest for report in reports):
+        return None
+    received = io.BytesIO()
+    read = io.BytesIO(captured.pickled_digests).read
+    transfer.broadcast(meeting, meeting.ranks[0], reports[0].digests_size, read, received.write)
+    first = pickle.loads(received.getvalue())  # the bytes come from this job, so they are trusted
+    return ranks.make_patch(ranks.tables_of(captured.live.saved), captured.digests, first)
+
+
+def _check_shards_match(answers: list[_Readiness], meeting: Meeting) -> None:
+    for rank, answer in zip(meeting.ranks, answers, strict=True):
+        if answer.unmatched_shards:
+            raise ValueError(
+                f"Rank {rank} holds {truncated_list(answer.unmatched_shards)}, which rank {meeting.ranks[0]} lacks, so "
+                "it could not be resumed. Give each pipeline stage a Checkpointer of its own, with its own folder and "
+                "group=."
+            )
+
+
+def write_and_commit(run: Run, job: Job, meeting: Meeting, loop_meeting: Meeting) -> None:
+    """Write the checkpoint under its temporary name and commit it. It may run in a thread."""
+    path, is_first = job.checkpoint.path, meeting.index == 0
+    shards = None if path.suffix else _write_shards(job, meeting)
+    with meeting.all_or_none(), meeting.at_work():
+        if is_first:
+            with staging(path, job.temporary):
+                content = _write_file(job) if shards is None else _seal_folder(job, shards, meeting)
+                run.commit(job.temporary, job.checkpoint, job.superseded, loop_meeting)
+    if is_first and content[PRIVATE]["has_nan"]:
+        warn_user(f"The parameters hold NaN at step {job.checkpoint.step}. {run.advice_on_nan()}")
+
+
+def _write_file(job: Job) -> dict[str, Any]:
+    content = _assemble(job)
+    with synced_file(job.temporary) as file:
+        dump(content, file, fast_crcs=has_large_tensors(content))
+    return content
+
+
+def _write_shards(job: Job, meeting: Meeting) -> dict[str, Any]:
+    """Each rank writes its own. Returns the rest of the content."""
+    from .._files.sharded_writer import write_own_part  # Distributed Checkpoint is slow to import
+
+    with (
+        _deleted_on_failure(job.temporary, meeting),
+        meeting.all_or_none() as found_nan,
+        meeting.at_work(),
+        errors_naming(job.checkpoint.path, job.temporary),
+    ):
+        skeleton = write_own_part(_assemble(job), job.temporary, meeting)
+        found_nan.sent = skeleton[PRIVATE]["has_nan"]
+    skeleton[PRIVATE]["has_nan"] = any(found_nan.received)
+    return skeleton
+
+
+def _seal_folder(job: Job, skeleton: dict[str, Any], meeting: Meeting) -> dict[str, Any]:
+    from .._files.sharded_writer import seal
+
+    seal(job.temporary, skeleton, meeting.ranks)
+    return skeleton
+
+
+def _assemble(job: Job) -> dict[str, Any]:
+    """The checkpoint's content: rank 0's state with all ranks' contributions. On another rank, only its shards."""
+    saved = job.saved
+    private = job.private | PrivatePart(
+        version=VERSION, gradients=saved.gradients, has_nan=has_nan(saved, job.parameters)
+    )
+    private["attributes"] = {path: packed(value) for path, value in saved.attributes.items()}
+    if job.own is not None:
+        contributions = [job.own, *_read_contributions(job.others)]
+        for contribution in contributions:
+            for share in contribution.shares:
+                ranks.add_share(saved, ranks.Share(*share))
+        has_packed_attributes = any(
+            value is not saved.attributes[path] for path, value in private["attributes"].items()
+        )
+        # The layout holds their keys too.
+        private["layout"] = packed(vars(saved.layout)) if has_packed_attributes else vars(saved.layout)
+        private["per_rank"] = [contribution.per_rank for contribution in contributions]
+        private["differences"] = [packed(contribution.differences) for contribution in contributions]
+        private["rng"] = [contribution.rng for contribution in contributions]
+        private["has_nan"] |= any(contribution.has_nan for contribution in contributions)
+    return {**saved.state, "step": job.checkpoint.step, PRIVATE: private}
+
+
+def _read_contributions(payloads: Iterable[bytes]) -> list[Contribution]:
+    """The bytes come from this job, so they are trusted."""
+    return [Contribution(*torch.load(io.BytesIO(payload), "cpu", weights_only=False)) for payload in payloads]

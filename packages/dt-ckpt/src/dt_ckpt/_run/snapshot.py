@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._common.torch_internals import set_local_shard
-from .._files.trees import Where, is_sharded, map_leaves
+from .._files.trees import KeyPath, is_sharded, map_leaves
 from .pinned import host_buffer
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._buffers: list[Tensor] = []
-        self._shards: dict[Where, DTensor] = {}
-        self._shard_buffers: dict[Where, Tensor] = {}
+        self._shards: dict[KeyPath, DTensor] = {}
+        self._shard_buffers: dict[KeyPath, Tensor] = {}
 
     def take(self, state: T) -> T:
         """A copy of ``state``, valid until the next. Tensors that share memory still do, so they are stored once."""
@@ -61,7 +61,7 @@ class Snapshots:
                 copies[memory] = _Copy(source, buffer)
             return copies[memory].buffer
 
-        def snapshot(where: Where, value: object) -> object:
+        def snapshot(where: KeyPath, value: object) -> object:
             if not isinstance(value, Tensor):
                 return copy.deepcopy(value, copied)
             if is_sharded(value):
@@ -80,7 +80,7 @@ class Snapshots:
             torch.cuda.current_stream(device).synchronize()
         return result
 
-    def _copy_shard(self, where: Where, value: DTensor) -> DTensor:
+    def _copy_shard(self, where: KeyPath, value: DTensor) -> DTensor:
         previous = self._shards.get(where)
         if previous is not None and _same_layout(previous, value):
             previous.to_local().copy_(value.to_local())

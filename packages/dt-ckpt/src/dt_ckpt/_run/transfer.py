@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import struct
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from .._common.rank_errors import RankError
 
 PIECE_BYTES = 16 << 20
 SMALL_BYTES = 128 << 10  # up to this much from each rank goes through the store
-_HEADER = struct.Struct("<II")  # a parcel's rank and length
+_HEADER = struct.Struct("<II")  # a payload's rank and length
 
 
 def broadcast(
@@ -61,45 +62,58 @@ def _send(meeting: Meeting, source: int, piece: torch.Tensor) -> None:
         raise
 
 
-class Parcels:
-    """Gathers some bytes from each rank but the first, on the first.
+class Payloads:
+    """Gathers the other ranks' bytes on the first. They ``post``, then all ranks meet, and then all ``gather``."""
 
-    All ranks ``send``. Once they have met after that, the first rank calls ``receive``.
-    """
-
-    def __init__(self, meeting: Meeting, large_sizes: Mapping[int, int]) -> None:
-        """``large_sizes`` is by rank, and 0 for what is no larger than ``SMALL_BYTES``."""
+    def __init__(self, meeting: Meeting) -> None:
         self._meeting = meeting
-        self._large_sizes = large_sizes
-        self._key = "" if meeting.is_alone else meeting.next_key("parcels")
+        self._key = "" if meeting.is_alone else meeting.next_key("payloads")
+        self._large = b""
         self._received: dict[int, bytes] = {}
 
-    def send(self, data: bytes) -> None:
-        """Large parcels are broadcast in turn. Under nccl, a gather would take GPU buffers for each other rank."""
+    def post(self, data: bytes) -> int:
+        """Send a small payload through the store. A large one is kept for ``gather``, which needs the size returned."""
+        if len(data) > SMALL_BYTES:
+            self._large = data
+        else:
+            payload = _HEADER.pack(self._meeting.rank, len(data)) + data
+            self._meeting.state.connection.store.append(self._key, payload)  # type: ignore[attr-defined]
+        return len(self._large)
+
+    def gather(self, large_sizes: list[int]) -> list[bytes]:
+        """On the first rank, the payloads in the order of the ranks.
+
+        Large ones are broadcast in turn. Under nccl, a gather would take GPU buffers for each other rank.
+        """
         meeting = self._meeting
-        for rank in meeting.ranks:
-            if self._large_sizes[rank]:
-                received = io.BytesIO()
-                write = received.write if meeting.index == 0 else None
-                broadcast(meeting, rank, self._large_sizes[rank], io.BytesIO(data).read, write)
-                self._received[rank] = received.getvalue()
-        if meeting.index > 0 and not self._large_sizes[meeting.rank]:
-            parcel = _HEADER.pack(meeting.rank, len(data)) + data
-            meeting.state.connection.store.append(self._key, parcel)  # type: ignore[attr-defined]
+        if any(large_sizes):
+            with meeting.all_or_none(), meeting.at_work():
+                for rank, size in zip(meeting.ranks, large_sizes, strict=True):
+                    if size:
+                        received = io.BytesIO()
+                        write = received.write if meeting.index == 0 else None
+                        broadcast(meeting, rank, size, io.BytesIO(self._large).read, write)
+                        self._received[rank] = received.getvalue()
+        if meeting.index > 0:
+            return []
+        self._take_from_store()
+        return [self._received[rank] for rank in meeting.ranks[1:]]
 
-    def receive(self) -> list[bytes]:
-        """The parcels, in the order of the ranks."""
-        self.take_from_store()
-        return [self._received[rank] for rank in self._meeting.ranks[1:]]
+    def __enter__(self) -> Payloads:
+        return self
 
-    def take_from_store(self) -> None:
-        """Leave no key behind. After a failed meeting, call this instead of ``receive``."""
+    def __exit__(self, kind: type[BaseException] | None, *exc: object) -> None:
+        if kind is not None and self._meeting.index == 0:
+            with contextlib.suppress(RuntimeError):
+                self._take_from_store()  # so that no key is left behind
+
+    def _take_from_store(self) -> None:
         if self._meeting.is_alone:
             return
         store = self._meeting.state.connection.store
         if store.check([self._key]):
-            parcels = io.BytesIO(store.get(self._key))
+            payloads = io.BytesIO(store.get(self._key))
             store.delete_key(self._key)
-            while header := parcels.read(_HEADER.size):
+            while header := payloads.read(_HEADER.size):
                 rank, length = _HEADER.unpack(header)
-                self._received[rank] = parcels.read(length)
+                self._received[rank] = payloads.read(length)

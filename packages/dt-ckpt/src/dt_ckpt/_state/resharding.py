@@ -2,47 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from .._files import sharded
-from .._files.trees import SCALARS, Where, dotted, is_sharded, leaves
+from .._files.format import PRIVATE
+from .._files.trees import SCALARS, KeyPath, is_sharded, leaves
 from .._files.unread import Unread
-from .layout import STATE
-from .optimizers import parameters_of
-from .walk import Walk
+from .handlers.optimizers import parameters_of
+from .saved import STATE, name_of
+from .tracked import TrackedState
 
 
-def read_as_sharded_now(folder: Path, entries: Mapping[str, object]) -> tuple[object, Unread]:
-    """This rank's part of these entries. The tensors of other entries are not read."""
-    walk = Walk({STATE: entries}, ask=lambda where, value: True)
-    live = dict(leaves(walk.stored[STATE], skip=SCALARS))
-    any_sharded_here = any(is_sharded(value) for value in live.values())
+def read_as_sharded_now(folder: Path, tracked: TrackedState) -> tuple[object, Unread]:
+    """This rank's part of the entries that the program has. The tensors of other entries are not read."""
+    walk = tracked.look()
+    live = dict(leaves(walk.saved.state, (STATE,), skip=SCALARS)) | walk.arrays
+    any_sharded_here = any(map(is_sharded, live.values()))
     # A fresh optimizer has no state yet. Its moments are sharded like their parameters.
-    parameters: dict[Where, torch.Tensor] = {}
-    for where, value in walk.stateful().items():
+    parameters: dict[KeyPath, torch.Tensor] = {}
+    for path, value in walk.stateful.items():
         if isinstance(value, torch.optim.Optimizer):
             for index, parameter in enumerate(parameters_of(value)):
-                parameters[(*where[1:], "state", index)] = parameter
+                parameters[(*path, "state", index)] = parameter
 
-    def template_for(where: Where) -> object:
-        if where in live:
-            return live[where]
-        return next((parameters[where[:end]] for end in range(3, len(where)) if where[:end] in parameters), None)
-
-    def allocate(stored: sharded.StoredTensor) -> torch.Tensor | None:
-        if stored.where[0] not in entries:
+    def template_for(stored: sharded.StoredTensor) -> torch.Tensor | None:
+        path = _key_path(stored.where)
+        if path[1] not in walk.saved.state:
             return None
-        template = template_for(stored.where)
+        enclosing = (parameters[path[:end]] for end in range(4, len(path)) if path[:end] in parameters)
+        template = live[path] if path in live else next(enclosing, None)
         if is_sharded(template) and template.shape == stored.shape:
-            return torch.empty_like(template, dtype=stored.dtype, requires_grad=False)
+            return template
         if template is None and any_sharded_here and stored.in_several_shards:
             raise ValueError(
-                f"Cannot tell how to shard {dotted(stored.where)} from {folder}: nothing is at that key here. "
-                "Pass the optimizer itself, or an object whose state_dict() already has all its tensors."
+                f"Cannot tell how to shard {name_of(path)} from {folder}: nothing is at that key here. "
+                "Pass the optimizer itself, or an object that already has all its tensors."
             )
-        return sharded.allocate_whole(stored)
+        return sharded.whole(stored)
 
-    return sharded.read(folder, allocate)
+    return sharded.read(folder, template_for)
+
+
+def _key_path(keys: KeyPath) -> KeyPath:
+    """The key path for the keys that lead to a tensor in the file. Gradients and attributes are in tables by path."""
+    if keys[0] != PRIVATE:
+        return (STATE, *keys)
+    _, _, path, *rest = keys
+    return (*cast(KeyPath, path), *rest)

@@ -8,28 +8,108 @@ the run has done to its optimizer comes back as usual, at this resume and at eve
 from __future__ import annotations
 
 import copy
+import functools
 import warnings
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from .._common import torch_internals
-from .._files.trees import SCALARS, Where, leaves
-from .layout import name_of
-
-Settings = dict[str, str]  # each one's repr, by a name such as "param_groups.0.lr" or "T_max"
+from .._common.errors import truncated_list
+from .._files.trees import SCALARS, KeyPath, leaves
+from .built import Built
+from .handlers.optimizers import is_zero
+from .handlers.stateful import is_stateful
+from .plan import Plan, Step
+from .saved import SavedState, Settings, name_of
 
 _LONGEST_TEXT = 80
 _PLATEAU_SETTINGS = {"mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "min_lrs", "eps"}
 
 
-def has_settings(value: object) -> bool:
-    """Whether this is an optimizer or a torch scheduler."""
-    return isinstance(value, Optimizer | LRScheduler)
+class FollowedSettings:
+    """The settings that the program has built and those that the run follows, by the origin of their objects."""
+
+    def __init__(self, built: Built) -> None:
+        self._built = built
+        self._as_built = {path: describe(tunable) for path, tunable in self._tunables().items()}
+        self._followed = dict(self._as_built)
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the program's optimizers and schedulers."""
+        return sorted(map(name_of, self._as_built))
+
+    def _tunables(self) -> dict[KeyPath, Any]:
+        candidates = {path: value for path, value in self._built.objects() if path in self._built.stateful}
+        firsts = {id(value): path for path, value in reversed(candidates.items())}
+        tunables = {path: tunable_in(value) for path, value in candidates.items() if firsts[id(value)] == path}
+        return {path: tunable for path, tunable in tunables.items() if tunable is not None}
+
+    def record(self, saved: SavedState, stateful: Mapping[KeyPath, object]) -> None:
+        """Add the followed settings to a save."""
+        for path, value in stateful.items():
+            followed = self._followed.get(saved.layout.records.get(path, {}).get("origin", path))
+            tunable = None if followed is None else tunable_in(value)
+            if followed and tunable and followed.get("class", _class_of(tunable)) == _class_of(tunable):
+                saved.layout.settings[path] = followed  # unless the run has put one of another class there
+
+    def plan(self, plan: Plan) -> None:
+        """Refuse a restore that would undo an edit of the program, unless ``keep_settings`` names the object."""
+        tunables = self._tunables()
+        paths_by_id = {id(live): path for path, live in plan.restored.items()}
+        saved_paths = {origin: paths_by_id.get(id(self._built.at(origin))) for origin in tunables}
+        states = {origin: plan.saved.value_at(path) for origin, path in saved_paths.items() if path}
+        saved = {
+            origin: settings
+            for origin, path in saved_paths.items()
+            if (settings := plan.saved.layout.settings.get(path or ()))
+        }
+        built = {origin: self._as_built.get(origin) or describe(tunable) for origin, tunable in tunables.items()}
+        followed = dict(self._followed)
+        for unit in _units(tunables):
+            if any(name_of(origin) in plan.request.keep_settings for origin in unit):
+                keeper = _Keeper(unit, built, saved, states)
+                replayed = {id(self._built.at(origin)) for origin in keeper.replayed}
+                plan.steps[:] = [step for step in plan.steps if id(step.live) not in replayed]
+                plan.steps.append(Step(keeper, keeper.apply))
+                followed.update({origin: built[origin] for origin in unit})
+                continue
+            for origin in unit.keys() & states.keys():
+                followed.pop(origin, None)
+            for origin in filter(saved.__contains__, unit):
+                followed[origin] = saved[origin]
+                if changes := _changes(saved[origin], built[origin]):
+                    raise edit_would_be_undone(name_of(origin), truncated_list(changes, limit=3))
+        plan.steps.append(Step(self, functools.partial(setattr, self, "_followed", followed)))
+
+
+def edit_would_be_undone(name: str, findings: str) -> ValueError:
+    """The error for a setting that the program has changed."""
+    return ValueError(
+        f"the restore would undo this program's settings of {name!r}: {findings}. To use this program's, pass "
+        f"resume(keep_settings=[{name!r}]). To continue with the checkpoint's, change them back."
+    )
+
+
+def tunable_in(value: Any) -> Optimizer | LRScheduler | None:
+    """The value if it is an optimizer or a torch scheduler, or the scheduler whose state dict it gives as its own."""
+    if isinstance(value, Optimizer | LRScheduler):
+        return value
+    if isinstance(value, nn.Module) or not is_stateful(value):
+        return None
+    inner = [each for each in getattr(value, "__dict__", {}).values() if issubclass(type(each), LRScheduler)]
+    if len(inner) == 1 and isinstance(state := value.state_dict(), Mapping):
+        return inner[0] if state.keys() == inner[0].state_dict().keys() else None
+    return None
+
+
+def _class_of(value: Any) -> str:
+    return type(value.optim if is_zero(value) else value).__name__
 
 
 def _text(value: object) -> str:
@@ -59,9 +139,10 @@ def _group_settings(optimizer: Optimizer) -> dict[str, tuple[int, str]]:
 
 def describe(value: Optimizer | LRScheduler) -> Settings:
     """The object's settings as they are now."""
+    described = {"class": _class_of(value)}
     if isinstance(value, Optimizer):
-        return {name: _text(value.param_groups[number][key]) for name, (number, key) in _group_settings(value).items()}
-    described = {"class": type(value).__name__}
+        groups = value.param_groups
+        return described | {name: _text(groups[number][key]) for name, (number, key) in _group_settings(value).items()}
     parts = torch_internals.inner_schedulers(value)
     for name, item in value.state_dict().items():
         is_states_of_parts = bool(parts) and isinstance(item, list) and all(isinstance(x, dict) for x in item)
@@ -72,7 +153,7 @@ def describe(value: Optimizer | LRScheduler) -> Settings:
     return described
 
 
-def changes(followed: Settings, built: Settings) -> list[str]:
+def _changes(followed: Settings, built: Settings) -> list[str]:
     """What differs, in words. A setting that only one side has, as of a group that was added, does not count."""
     return [
         f"{name} is {followed[name]} in the checkpoint's run and {now} here"
@@ -93,12 +174,11 @@ def _optimizer_of(value: Any) -> Optimizer:
     return optimizer
 
 
-def units(objects: Mapping[Where, object]) -> list[dict[Where, Any]]:
+def _units(objects: Mapping[KeyPath, object]) -> list[dict[KeyPath, Any]]:
     """Each optimizer together with its schedulers. They write to the same groups, so they are kept as one."""
-    by_groups: dict[int, dict[Where, Any]] = {}
-    for where, value in objects.items():
-        if has_settings(value):
-            by_groups.setdefault(id(_optimizer_of(value).param_groups), {})[where] = value  # a wrapper has them too
+    by_groups: dict[int, dict[KeyPath, Any]] = {}
+    for path, value in objects.items():
+        by_groups.setdefault(id(_optimizer_of(value).param_groups), {})[path] = value  # a wrapper has them too
     return list(by_groups.values())
 
 
@@ -107,38 +187,38 @@ class _Replay(NamedTuple):
     steps: int
 
 
-class Keeper:
+class _Keeper:
     """Keeps the built settings of one optimizer and its schedulers. Make it before the restore, and apply it after.
 
     Args:
-        unit: The objects by place.
+        unit: The objects by origin.
         built: Their settings as this program built them.
         followed: Those that the checkpoint's run followed, as far as it says.
-        stored: The checkpoint's state dicts, by place.
+        stored: The checkpoint's state dicts, by origin.
 
     Attributes:
-        replayed: The places of the schedulers that must not be loaded, since they are stepped instead.
+        replayed: The origins of the schedulers that must not be loaded, since they are stepped instead.
     """
 
     def __init__(
         self,
-        unit: Mapping[Where, Any],
-        built: Mapping[Where, Settings],
-        followed: Mapping[Where, Settings],
-        stored: Mapping[Where, Any],
+        unit: Mapping[KeyPath, Any],
+        built: Mapping[KeyPath, Settings],
+        followed: Mapping[KeyPath, Settings],
+        stored: Mapping[KeyPath, Any],
     ) -> None:
         self._optimizer = _optimizer_of(next(iter(unit.values())))
-        changed = {where: _names_that_differ(built[where], followed.get(where, {})) for where in unit}
-        schedules = {where: value for where, value in unit.items() if _can_replay(value)}
+        changed = {path: _names_that_differ(built[path], followed.get(path, {})) for path in unit}
+        schedules = {path: value for path, value in unit.items() if _can_replay(value)}
         changed_names = {name for names in changed.values() for name in names}
         rate_changed = any(name.endswith((".lr", ".initial_lr")) for name in changed_names)
-        schedule_changed = bool(schedules) and (rate_changed or any(changed[where] for where in schedules))
-        is_fresh = all(describe(value) == built[where] for where, value in schedules.items())
+        schedule_changed = bool(schedules) and (rate_changed or any(changed[path] for path in schedules))
+        is_fresh = all(describe(value) == built[path] for path, value in schedules.items())
         if schedule_changed and not is_fresh:
             raise ValueError("keep_settings needs schedulers that have not been stepped. Use it in the first resume().")
         is_alone = sum(isinstance(value, LRScheduler) for value in unit.values()) == 1
         may_have_changed = is_alone and is_fresh and any(map(_calls_users_code, schedules.values()))
-        self.replayed: set[Where] = set()
+        self.replayed: set[KeyPath] = set()
         self._replays: list[_Replay] = []
         if schedule_changed or may_have_changed:
             self.replayed = set(schedules)
@@ -148,9 +228,9 @@ class Keeper:
             if name in changed_names or (self.replayed and key in ("lr", "initial_lr")):
                 self._group_values[number, key] = copy.deepcopy(self._optimizer.param_groups[number][key])
         self._attributes = []
-        for where, value in unit.items():
+        for path, value in unit.items():
             if isinstance(value, ReduceLROnPlateau):  # its position depends on past metrics, so it is loaded
-                names = _PLATEAU_SETTINGS.intersection(changed[where])
+                names = _PLATEAU_SETTINGS.intersection(changed[path])
                 self._attributes += [(value, name, copy.deepcopy(getattr(value, name))) for name in names]
 
     def apply(self) -> None:
@@ -171,13 +251,13 @@ class Keeper:
                     replay.scheduler.step()
 
 
-def _plan_replays(unit: Mapping[Where, Any], stored: Mapping[Where, Any]) -> list[_Replay]:
+def _plan_replays(unit: Mapping[KeyPath, Any], stored: Mapping[KeyPath, Any]) -> list[_Replay]:
     """For the schedulers that the run has stepped. Counts tell in which order only if it stepped them together."""
     stepped = {}
-    for where, value in unit.items():
-        is_saved_scheduler = isinstance(value, LRScheduler) and where in stored
-        if is_saved_scheduler and (steps := _position(stored[where]) - _position(value.state_dict())) > 0:
-            stepped[name_of(where)] = _Replay(value, steps)
+    for path, value in unit.items():
+        is_saved_scheduler = isinstance(value, LRScheduler) and path in stored
+        if is_saved_scheduler and (steps := _position(stored[path]) - _position(value.state_dict())) > 0:
+            stepped[name_of(path)] = _Replay(value, steps)
     replays = list(stepped.values())
     if len({replay.steps for replay in replays}) > 1 or not all(_can_replay(replay.scheduler) for replay in replays):
         counts = " and ".join(f"{name!r} {replay.steps} times" for name, replay in stepped.items())
@@ -206,7 +286,7 @@ def _calls_users_code(scheduler: LRScheduler) -> bool:
 
 def _position(state: Mapping[str, Any]) -> int:
     """How many times a scheduler has been stepped. A ChainedScheduler leaves the count to its parts."""
-    counts = [value for where, value in leaves(state) if where[-1:] == ("last_epoch",)]
+    counts = [value for path, value in leaves(state) if path[-1:] == ("last_epoch",)]
     count = state.get("last_epoch", counts[0] if counts else None)
     if not isinstance(count, int | float):
         raise ValueError("keep_settings cannot tell how far the scheduler had come: its state has no last_epoch.")

@@ -3,205 +3,204 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator, Iterable, Mapping
+import weakref
+from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .._common.errors import truncated_list
 from .._common.torch_internals import module_versions
 from .._files.format import PRIVATE
 from .._files.save import check_saveable
-from .._files.trees import SCALARS, Where, children, is_sharded, leaves, value_at
+from .._files.trees import SCALARS, KeyPath, is_sharded, leaves
 from .._files.unread import Unread
-from . import fit, optimizers, records, settings, sharing
-from .changes import Change, holds_old_setting, settings_overwritten, warn_of_overwritten_config
-from .context import Context, Notice, modes_of, signature
+from . import edits, gradients, memory
+from .built import Built
+from .collect import Collector
 from .direct_reads import plan_reads
-from .layout import PER_RANK, STATE, Layout, name_of
-from .restore import Restore
-from .walk import Walk, is_mutable
+from .handlers import optimizers
+from .handlers.objects import attributes_of
+from .handlers.stateful import optimizers_in
+from .handlers.table import Table
+from .plan import Plan, Request, Step
+from .saved import CONSTANT, ENUM, FROZEN, PER_RANK, STATE, TUPLE, SavedState, is_within, name_of
+from .settings import FollowedSettings
+from .steps import StepWatcher
 
 RESERVED = ("step", PRIVATE)
 # Keys of the state dicts of an optimizer, a scheduler and a GradScaler.
 _TELLTALE_KEYS = ({"state", "param_groups"}, {"last_epoch", "base_lrs"}, {"scale", "_growth_tracker"})
 _ADVICE = (
-    "Give it state_dict() and load_state_dict(), keep its values in a dict or a dataclass, or pass its class to "
-    "torch.serialization.add_safe_globals"
+    "Its state is not in Python attributes, or it has none to save. Give it state_dict() and load_state_dict(), or "
+    "give them to the object that holds it, or keep it outside the state"
 )
 
 
 class Collected(NamedTuple):
     """One rank's state at the moment of a save. It shares memory with the live objects."""
 
-    sections: dict[str, dict[str, Any]]
-    layout: Layout
-    sharded: bool
-    parameters: list[Where]  # the places to look for NaN at
-    partitioned: list[Where]  # the optimizers in ``state`` of which each rank has only its share
-    warnings: list[Notice]
-
-
-class Request(NamedTuple):
-    """What the caller of ``resume`` has asked for."""
-
-    allow_missing: list[str]
-    keep_settings: list[str]
-    changes: list[Change]
-
-
-class Plan(NamedTuple):
-    """A restore that has been checked."""
-
-    actions: list[Callable[[], object]]
-    warnings: list[Notice]
+    saved: SavedState
+    is_sharded: bool
+    parameters: list[KeyPath]  # the tensors to look for NaN in
+    partitioned: list[KeyPath]  # the optimizers in ``state`` of which each rank has only its share
 
 
 class TrackedState:
-    """Holds the user's own mappings, so that an entry which is added later is saved too."""
+    """Holds the user's own mappings, so that an entry which is added later is saved too.
+
+    Attributes:
+        sections: Those mappings, by ``STATE`` and ``PER_RANK``.
+        built: What the program had put into them when the run began: at the first resume, if there was one.
+    """
 
     def __init__(self, state: Mapping[str, object], per_rank: Mapping[str, object]) -> None:
-        _check_entries(STATE, state)
-        _check_entries(PER_RANK, per_rank)
-        self._mappings = {STATE: state, PER_RANK: per_rank}
-        self._has_begun = False
-        self._said: set[Notice] = set()
-        _check_saveable(self._record_beginning())
+        self.sections = {STATE: state, PER_RANK: per_rank}
+        for argument, entries in self.sections.items():
+            _check_entries(argument, entries)
+        self.watcher = StepWatcher()
+        weakref.finalize(self, self.watcher.stop)
+        self._has_begun = self._is_rollback = False
+        _check_saveable(self._survey().saved)
 
-    def sections(self) -> dict[str, Mapping[str, object]]:
-        """The mappings, without any entry that has been added under a name that a checkpoint needs for itself."""
-        state = self._mappings[STATE]
-        if any(name in state for name in RESERVED):
-            state = {name: value for name, value in state.items() if name not in RESERVED}
-        return {STATE: state, PER_RANK: self._mappings[PER_RANK]}
+    def _survey(self) -> Collector:
+        self.built = Built()
+        survey = Collector(Table().for_value, self.built, self.watcher, is_survey=True)
+        survey.collect(self.sections)
+        self.built.stateful = set(survey.stateful)
+        self.built.views = memory.find_views(survey.arrays)
+        tensors = gradients.leaf_tensors(survey.arrays)
+        self.built.requires_grad = {path: tensor.requires_grad for path, tensor in tensors.items()}
+        self._settings = FollowedSettings(self.built)
+        self._watch(survey.stateful)
+        return survey
 
-    def has_optimizer(self) -> bool:
-        """Whether the program has built an optimizer or a scheduler, and so means to train."""
-        return bool(self._built)
+    def _watch(self, stateful: Mapping[KeyPath, object]) -> None:
+        wrapped = [optimizer for value in stateful.values() for optimizer in optimizers_in(value)]
+        self.watcher.watch(wrapped, [value for value in stateful.values() if isinstance(value, nn.Module)])
 
-    def _record_beginning(self) -> Walk:
-        """Record what the program has built, before the run or a restore changes it."""
-        walk = Walk(self.sections(), ask=lambda where, value: False)
-        self._initial = {where: signature(value) for where, value in walk.objects.items()}
-        self._initially_shared = {where: id(walk.objects[where]) for where in sharing.positions(walk.objects)}
-        self._built = {where: settings.describe(value) for where, value in _with_settings(walk).items()}
-        self._followed = dict(self._built)
-        return walk
-
-    def begin(self, keep_settings: list[str]) -> None:
+    def begin_resume(self, keep_settings: list[str]) -> None:
         """Call at each ``resume``. What the program has built up to the first one counts as its own."""
-        if not self._has_begun:
-            self._record_beginning()
-            self._has_begun = True
-        names = sorted(name_of(where) for where in self._built)
+        self._is_rollback, self._has_begun = self._has_begun, True
+        if not self._is_rollback:
+            self._survey()
+        entries = [name for entries in self.sections.values() for name in entries]
         for name in keep_settings:
-            if name not in names:
+            if name not in self._settings.names and not name.startswith(tuple(f"{entry}." for entry in entries)):
+                known = truncated_list([repr(known) for known in self._settings.names]) or "there are none"
                 raise ValueError(
                     f"keep_settings names {name!r}, which is not one of the optimizers and torch schedulers in the "
-                    f"state: {truncated_list([repr(known) for known in names]) or 'there are none'}."
+                    f"state: {known}."
                 )
 
     def collect(self) -> Collected:
         """Ask the objects for their state, and refuse what could not be loaded again."""
         self._has_begun = True
-        walk = Walk(self.sections(), ask=lambda where, value: True)
-        _check_saveable(walk)
-        stateful = walk.stateful()
-        tensors = {where: value for where, value in walk.objects.items() if isinstance(value, Tensor)}
-        layout = Layout(
-            kinds=walk.kinds,
-            sharing={where: tuple(position) for where, position in sharing.positions(walk.objects).items()},
-            devices={where: tensor.device.type for where, tensor in tensors.items() if not tensor.is_cpu},
-            initial=self._initial,
-            unmoved={where: id(walk.objects.get(where)) == first for where, first in self._initially_shared.items()},
-        )
-        fit.record(walk, layout)
-        for where, followed in self._followed.items():
-            if followed.get("class") in (None, layout.classes.get(where)):  # unless the run has put another there
-                layout.settings[where] = followed
-        for where, value in stateful.items():
-            if isinstance(value, nn.Module):
-                layout.modes[where] = modes_of(value)
-            elif isinstance(value, torch.optim.Optimizer):
-                layout.dtypes[where] = optimizers.parameter_dtypes(value)
+        for argument, entries in self.sections.items():
+            _check_names(argument, entries)
+        walk = Collector(Table().for_value, self.built, self.watcher)
+        saved = walk.collect(self.sections)
+        layout = saved.layout
+        _check_saveable(saved)
+        tensors = gradients.leaf_tensors(walk.arrays)
+        gradients.collect(tensors, self.built, self.watcher, saved)
+        layout.built = self.built.listed | layout.built
+        layout.views = memory.record_views(walk.arrays, walk.inner_arrays, self.built)
+        self._settings.record(saved, walk.stateful)
+        paths = {id(tensor): path for path, tensor in reversed(tensors.items())}
+        for path, value in walk.stateful.items():
+            if isinstance(value, Optimizer) and path in layout.records:
+                layout.records[path]["parameters"] = optimizers.name_parameters(value, paths)
+        self._watch(walk.stateful)
+        arrays = walk.arrays | walk.inner_arrays
         return Collected(
-            sections=walk.stored,
-            layout=layout,
-            sharded=any(where[0] == STATE and is_sharded(tensor) for where, tensor in tensors.items()),
-            parameters=[w for w, tensor in tensors.items() if isinstance(tensor, nn.Parameter) or tensor.requires_grad],
-            partitioned=[where for where, value in stateful.items() if where[0] == STATE and optimizers.is_zero(value)],
-            warnings=self._first_warnings(walk),
+            saved=saved,
+            is_sharded=any(is_sharded(array) for path, array in arrays.items() if path[0] == STATE),
+            parameters=[
+                path for path, tensor in tensors.items() if tensor.requires_grad or type(tensor) is nn.Parameter
+            ],
+            partitioned=[
+                path for path, value in walk.stateful.items() if path[0] == STATE and optimizers.is_zero(value)
+            ],
         )
 
-    def _first_warnings(self, walk: Walk) -> list[Notice]:
-        """About what a save leaves out, each once."""
-        notices = []
-        for name in RESERVED:
-            if name in self._mappings[STATE]:
-                text = f"state[{name!r}] is not saved, because a checkpoint uses that name itself. Give it another."
-                notices.append(Notice(STATE, text))
-        for where, value in walk.stateful().items():
-            state = value_at(walk.stored, where)
-            if isinstance(state, dict) and not state and _may_have_state(value):
-                text = (
-                    f"Nothing of {name_of(where)!r} is saved: the state_dict() of this {type(value).__name__} is "
-                    "empty. For a torchmetrics metric, call its persistent(True)."
-                )
-                notices.append(Notice(where[0], text))
-        new = [notice for notice in notices if notice not in self._said]
-        self._said.update(new)
-        return new
+    def look(self) -> Collector:
+        """Walk over the objects before a restore. Those that have no state to give before their first step are None."""
+        collector = Collector(Table().for_value, self.built, self.watcher, tolerated=(Exception,))
+        collector.collect(self.sections)
+        return collector
 
     def plan_restore(
-        self, stored: dict[str, dict[str, Any]], saved: Layout | None, request: Request, unread: Unread
+        self, saved: SavedState, unread: Unread, request: Request, changes: list[edits.Change], fresh: list[KeyPath]
     ) -> Plan:
-        """Check all that can be checked without changing anything. Sections that ``stored`` lacks stay as they are."""
-        sections = {name: entries for name, entries in self.sections().items() if name in stored}
-        fresh = Walk(sections, ask=functools.partial(_is_worth_asking, stored, request.changes), tolerant=True)
-        reads = plan_reads(unread, stored, fresh, saved or Layout())
-        context = Context(fresh, self._initial, stored, saved or Layout(), saved is not None, request.allow_missing)
-        fit.check(context)
-        keepers, followed = self._plan_settings(context, request.keep_settings)
-        warn_of_overwritten_config(context, request.changes, followed)
-        restore = Restore(context, not_loaded={where for keeper in keepers for where in keeper.replayed}, reads=reads)
-        for name, entries in sections.items():
-            restore.add_section(name, entries, stored[name])
-        actions: list[Callable[[], object]] = [functools.partial(_give_own_memory, context)]
-        actions += restore.actions
-        actions += [keeper.apply for keeper in keepers]
-        actions.append(functools.partial(setattr, self, "_followed", followed))
-        owned = {where: left for where, left in context.parting.left.items() if where in fresh.owners}
-        if owned:
-            actions.append(functools.partial(_check_parted, sections, owned))
-        return Plan(actions, context.warnings)
-
-    def _plan_settings(
-        self, context: Context, keep: list[str]
-    ) -> tuple[list[settings.Keeper], dict[Where, settings.Settings]]:
-        """The keepers for ``keep_settings``, and the settings that the run follows from here on."""
-        objects = _with_settings(context.fresh)
-        built = {where: self._built.get(where) or settings.describe(value) for where, value in objects.items()}
-        followed = dict(self._followed)
-        keepers = []
-        for unit in settings.units(objects):
-            states = {where: state for where in unit if (state := value_at(context.stored, where)) is not None}
-            if any(name_of(where) in keep for where in unit):
-                keepers.append(settings.Keeper(unit, built, context.saved.settings, states))
-                followed.update({where: built[where] for where in unit})
-                continue
-            for where in states:
-                followed.pop(where, None)
-                if where in context.saved.settings:
-                    followed[where] = context.saved.settings[where]
-                    is_other_optimizer = fit.is_other_optimizer(context, where)  # which has a warning of its own
-                    if not is_other_optimizer and (changes := settings.changes(followed[where], built[where])):
-                        context.warn(where, settings_overwritten(where, truncated_list(changes, limit=3)))
-        return keepers, followed
+        """Check all that can be checked without changing anything. The paths in ``fresh`` are not restored."""
+        if edits.holds_an_old_value(saved, changes):
+            edits.apply(saved, self.look().saved, changes, self._settings.names, request.keep_settings)
+        plan = Plan(Table(), saved, self.built, self.watcher, request, fresh)
+        plan.is_evaluator = request.is_read_only and not self._settings.names
+        plan.live = self.look().saved if self._is_rollback else None
+        plan.reads = plan_reads(unread, saved, self.built)
+        for section, entries in self.sections.items():
+            plan.add_section(section, entries)
+        arrays = plan.module_tensors | plan.arrays
+        tensors = gradients.leaf_tensors(arrays)
+        by_name = {name_of(path): tensor for path, tensor in tensors.items()}
+        for path, value in plan.restored.items():
+            if isinstance(value, Optimizer):
+                optimizers.check_parameters(value, path, plan, by_name)
+        self._settings.plan(plan)
+        _plan_memory(plan, arrays)
+        if not plan.is_evaluator:
+            plan.steps.append(Step(None, functools.partial(gradients.restore, tensors, self.built, saved)))
+        plan.steps.append(Step(None, functools.partial(self._watch, plan.restored)))
+        if not self._is_rollback:
+            plan.steps.append(Step(None, self.watcher.note_modes))
+        return plan
 
 
-def _with_settings(walk: Walk) -> dict[Where, Any]:
-    return {where: value for where, value in walk.stateful().items() if settings.has_settings(value)}
+def _plan_memory(plan: Plan, arrays: dict[KeyPath, Any]) -> None:
+    """Separate tensors before anything is written to them, and join them once all is."""
+    inner = {path: value for path, value in plan.inner.items() if isinstance(value, memory.Array)}
+    live = {path: array for path, array in arrays.items() if plan.built.origin_of(array, path)} | inner
+    views = plan.saved.layout.views
+    first_steps = []
+    for path, owner in memory.to_separate(live, views).items():
+        tensor = live[path]
+        if tensor is live[owner] or not isinstance(tensor, Tensor):
+            raise _tied(path, owner)
+        first_steps.append(Step(tensor, functools.partial(memory.separate, tensor)))
+        if path in inner:
+            first_steps.append(Step(tensor, functools.partial(_check_separated, plan, path, owner, live[owner])))
+    plan.steps[:0] = first_steps
+    for path, view in views.items():
+        if view["is_new"] and isinstance(arrays.get(path), Tensor) and view["owner"] in arrays:
+            plan.steps.append(
+                Step(arrays[path], functools.partial(memory.join, arrays[path], arrays[view["owner"]], view))
+            )
+
+
+def _check_separated(plan: Plan, path: KeyPath, owner: KeyPath, owner_array: memory.Array) -> None:
+    """An object's state dict may give a view of its tensor, so that separating that has had no effect."""
+    holder = max((outer for outer in plan.restored if is_within(path, outer)), key=len)
+    state = dict(leaves(plan.restored[holder].state_dict(), holder, skip=SCALARS))
+    if memory.find_views({owner: owner_array, path: state[path]}):  # type: ignore[dict-item]
+        raise _tied(path, owner)
+
+
+def _tied(path: KeyPath, owner: KeyPath) -> ValueError:
+    return ValueError(
+        f"{name_of(owner)} and {name_of(path)} are tied here but were saved apart, so one would overwrite the other. "
+        "Give each its own tensor before resume(), as with .clone()."
+    )
+
+
+def _check_names(argument: str, entries: Mapping[str, object]) -> None:
+    reserved = RESERVED if argument == STATE else ()
+    for name in entries:
+        if not isinstance(name, str) or name in reserved:
+            others = f" other than {truncated_list(reserved)}" if reserved else ""
+            raise ValueError(f"{argument} cannot use the name {name!r}. Use a string{others}.")
 
 
 def _check_entries(argument: str, entries: Mapping[str, object]) -> None:
@@ -210,17 +209,14 @@ def _check_entries(argument: str, entries: Mapping[str, object]) -> None:
         raise TypeError(
             f"{argument} must map names to objects, like {{'model': model}}; got a {type(entries).__name__}."
         )
-    reserved = RESERVED if argument == STATE else ()
+    _check_names(argument, entries)
     for name, value in entries.items():
-        if not isinstance(name, str) or name in reserved:
-            others = f" other than {truncated_list(reserved)}" if reserved else ""
-            raise ValueError(f"{argument} cannot use the name {name!r}. Use a string{others}.")
         if isinstance(value, Generator):
             raise TypeError(
                 f"{argument}[{name!r}] is a generator, which cannot be saved. For parameters(), pass the module itself "
                 "or dict(module.named_parameters())."
             )
-        if not _changes_in_place(value):
+        if _is_immutable(value):
             raise TypeError(
                 f"{argument}[{name!r}] is a {type(value).__name__}, which cannot be restored in place. Put it into a "
                 f"dict that the loop reads it from, such as progress = {{{name!r}: ...}}, and pass that dict."
@@ -229,57 +225,22 @@ def _check_entries(argument: str, entries: Mapping[str, object]) -> None:
             raise TypeError(f"{argument}[{name!r}] is the result of state_dict(). Pass the object itself.")
 
 
-def _changes_in_place(value: Any) -> bool:
-    if is_mutable(value):
-        return True
-    parts = children(records.fields_of(value) if records.is_record(value) else value)
-    return bool(parts) and all(_changes_in_place(part) for _, part in parts or ())
+def _is_immutable(value: Any) -> bool:
+    """Whether it is, or holds, a constant that only its container could be given another value for."""
+    kind = Table().for_value(value).kind
+    if kind in (TUPLE, FROZEN):
+        parts = list(value if kind == TUPLE else attributes_of(value).values())
+        return not parts or any(map(_is_immutable, parts))
+    return kind in (CONSTANT, ENUM)
 
 
 def _is_state_dict(value: dict[str, object]) -> bool:
     return module_versions(value) is not None or any(keys <= value.keys() for keys in _TELLTALE_KEYS)
 
 
-def _check_saveable(walk: Walk) -> None:
-    check_saveable(walk.stored[STATE], sharded=True, advice=_ADVICE)
-    check_saveable(walk.stored[PER_RANK], advice=_ADVICE)
-
-
-def _may_have_state(value: object) -> bool:
-    """torch's own objects, such as an activation or a GradScaler that is off, have none if they say so."""
-    parts: Iterable[object] = value.modules() if isinstance(value, nn.Module) else [value]
-    return any(not type(part).__module__.startswith("torch.") for part in parts)
-
-
-def _is_worth_asking(stored: Mapping[str, Any], changes: list[Change], where: Where, value: object) -> bool:
-    """Whether a restore needs the fresh object's state dict: for its tensors' memory and devices, or its settings."""
-    state = value_at(stored, where)
-    if holds_old_setting(state, changes):
-        return True
-    if isinstance(value, nn.Module | torch.optim.Optimizer):  # their tensors are found without asking
-        return False
-    tensors = [leaf for _, leaf in leaves(state, skip=SCALARS) if isinstance(leaf, Tensor)]
-    return any(tensor.is_floating_point() for tensor in tensors)
-
-
-def _give_own_memory(context: Context) -> None:
-    """Tensors that leave their group together, and were saved as one view, go on sharing."""
-    memory: dict[object, Tensor] = {}
-    for where in context.parting.own_memory:
-        tensor = context.fresh.objects[where]
-        key = context.saved_positions.get(where, where)
-        if key not in memory or signature(memory[key]) != signature(tensor):
-            memory[key] = tensor.data.clone()
-        tensor.data = memory[key]
-
-
-def _check_parted(sections: Mapping[str, Mapping[str, object]], left: Mapping[Where, Where]) -> None:
-    """An object that loads itself may have copied into memory that it shares with something else."""
-    walk = Walk(sections, ask=lambda where, value: any(place[: len(where)] == where for place in left))
-    for where, other in left.items():
-        pair = {place: walk.objects[place] for place in (where, other) if place in walk.objects}
-        if sharing.positions(pair):
-            raise ValueError(
-                f"{name_of(where)} and {name_of(other)} are one tensor here but were saved apart, so one has "
-                "overwritten the other. Give each its own before resume(), as with .clone()."
-            )
+def _check_saveable(saved: SavedState) -> None:
+    check_saveable(saved.state, sharded=True, advice=_ADVICE)
+    check_saveable(saved.per_rank, advice=_ADVICE)
+    for path, value in saved.attributes.items():
+        if type(value) not in SCALARS:
+            check_saveable({name_of(path): value}, sharded=path[0] == STATE, advice=_ADVICE)

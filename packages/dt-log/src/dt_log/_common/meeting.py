@@ -54,6 +54,13 @@ class _Variant(NamedTuple):
     indices: list[int] | None  # None for all, so that the decision's size does not grow with ranks that agree
 
 
+class Exchange:
+    """What this rank sends from an ``all_or_none`` block, and what it has received after the block."""
+
+    sent: Any = None
+    received: Any = None
+
+
 class Meeting:
     """The ranks of one group, for the length of one call. With no group, nothing here imports torch.
 
@@ -138,36 +145,59 @@ class Meeting:
             if has_started:
                 thread.join()
 
+    @contextlib.contextmanager
+    def all_or_none(self) -> Iterator[Exchange]:
+        """A block that all ranks leave together. If it raises on one, it raises on all.
+
+        What a rank assigns to ``sent`` within the block, all ranks find in ``received`` after it, in the order of
+        ``ranks``. It travels as JSON, so a tuple comes back as a list.
+        """
+        with self._merging(_variants) as exchange:
+            yield exchange
+        values = [None] * self.size
+        for value, indices in exchange.received:
+            for index in indices or range(self.size):
+                values[index] = value
+        exchange.received = values
+
     def merge(self, prepare: Callable[[], T], merge: Callable[[list[T]], R]) -> R:
         """Wait for all ranks, and return ``merge`` of each one's ``prepare()``. If one raises, all do.
 
         Any one rank runs ``merge``. The values and the result travel as JSON, so a tuple comes back as a list.
         """
+        with self._merging(merge) as exchange:
+            exchange.sent = prepare()
+        return cast(R, exchange.received)
+
+    @contextlib.contextmanager
+    def _merging(self, merge: Callable[[list[Any]], object]) -> Iterator[Exchange]:
+        exchange = Exchange()
         if self.is_alone:
-            return merge([prepare()])
+            yield exchange
+            exchange.received = merge([exchange.sent])
+            return
         if outer_call := self.state.working_apart_in:
             raise RuntimeError(f"{self.call} needs all ranks, so it cannot be inside {outer_call}. Move it out.")
         self._call_roll()
         try:
-            value = prepare()
-            json.dumps(value)  # what cannot travel is a failure like any other
+            yield exchange
+            json.dumps(exchange.sent)  # what cannot travel is a failure like any other
         except BaseException as error:
             with contextlib.suppress(RankError):
                 self._agree(_Message(call=self.call, failure=as_failure(error, self.rank)), merge)
             raise
-        decision = self._agree(_Message(call=self.call, value=value), merge)
+        decision = self._agree(_Message(call=self.call, value=exchange.sent), merge)
         if "failure" in decision:
             raise as_exception(decision["failure"], self.call)
-        return cast(R, decision["value"])
+        exchange.received = decision["value"]
 
     def exchange(self, prepare: Callable[[], T]) -> dict[int, T]:
         """Every rank's ``prepare()``, by rising rank."""
         if self.is_alone:
             return {self.rank: prepare()}
-        values = {}
-        for value, indices in self.merge(prepare, _variants):
-            values.update({self.ranks[index]: value for index in indices or range(self.size)})
-        return dict(sorted(values.items()))
+        with self.all_or_none() as exchange:
+            exchange.sent = prepare()
+        return dict(sorted(zip(self.ranks, exchange.received, strict=True)))
 
     def run_or_raise_on_all(self, work: Callable[[], T]) -> T:
         """This rank's own ``work()``, which does not travel, unless it raised on any rank."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, SupportsFloat, Type
 
 from .._common import rank as _rank
 from .._common.checks import check_version, whole_number
+from .._common.conventions import when_resized
 from .._common.meeting import Meeting
 from .._console.printing import print0
 from .meter import SmoothedValue, Sums, merge_by_name, snapshot_weight
@@ -55,6 +56,7 @@ def _sum_over_ranks(meeting: Meeting, own_sums: Callable[[], dict[str, Sums]]) -
     return {name: Sums(*sums) for name, sums in meeting.merge(own_sums, merge_by_name).items()}
 
 
+@when_resized("load rank 0's")
 class MetricLogger:
     """Meters by name. Updating never waits for a device.
 

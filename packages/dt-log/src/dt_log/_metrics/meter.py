@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
 from .._common.checks import check_version, whole_number
+from .._common.conventions import when_resized
 from .scalars import Scalar, Weighted, add_up, read, snapshot_scalars
 
 _MOST_PENDING = 256  # updates that wait before they are added up on their device
@@ -55,6 +56,7 @@ class _Printable(float):
         return super().__format__(spec)
 
 
+@when_resized("load rank 0's")
 class SmoothedValue:
     """A series of numbers: statistics over the last ``window_size``, and a weighted mean over all of them.
 

@@ -1,4 +1,4 @@
-"""Loads optimizers exactly, which their own ``load_state_dict`` does not, and saves ZeRO's without a collective."""
+"""Optimizers. Their own ``load_state_dict`` is not exact, and ZeRO's ``state_dict`` would take a collective."""
 
 from __future__ import annotations
 
@@ -10,17 +10,87 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._files.trees import Where, children, with_children
-from .._files.weights import tensor_misfit
+from ..._files.trees import KeyPath, children, with_children
+from ..collect import Collector
+from ..plan import Item, Plan
+from ..saved import Record, name_of
+from .stateful import StatefulHandler, groups_kept
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg")
 
 
-class SavedAs(NamedTuple):
-    """What the checkpoint says about an optimizer's tensors, beyond their values."""
+class _Content(NamedTuple):
+    state: Mapping[str, Any]
+    parameter_dtypes: list[str] | None  # at the save; None if the checkpoint does not say
+    saved_device: Callable[[KeyPath], str | None]  # by the keys within the state dict; None if it does not say
 
-    parameter_dtypes: list[str] | None  # None if it does not say
-    was_on_cpu: Callable[[Where], bool | None]  # by the keys within the optimizer's state dict; None if it does not say
+
+class OptimizerHandler(StatefulHandler):
+    """An optimizer whose state dict is not laid out like torch's is loaded like any other object."""
+
+    def matches(self, value: object) -> bool:
+        return isinstance(value, Optimizer)
+
+    def state_of(self, value: Any) -> object:
+        return _own_share(value) if is_zero(value) else value.state_dict()
+
+    def collect(self, value: Optimizer, path: KeyPath, record: Record, collector: Collector) -> object:
+        record["dtypes"] = parameter_dtypes(value)
+        return super().collect(value, path, record, collector)
+
+    def check(self, live: Optimizer, item: Item, plan: Plan) -> object:
+        if not has_usual_form(item.stored):
+            return super().check(live, item, plan)
+        plan.restored[item.path] = live
+        stored = dict(item.stored)
+        if plan.keeps_fresh((*item.path, "state")):
+            stored["state"] = {}
+        state = {key: plan.visit(value, (*item.path, key)) for key, value in stored.items() if key != "state"}
+        state["state"] = plan.children((*item.path, "state"), stored["state"], {})
+        return _Content(state, item.record.get("dtypes"), lambda keys: plan.devices.saved_type((*item.path, *keys)))
+
+    def restore(self, live: Optimizer, content: object) -> None:
+        if not isinstance(content, _Content):
+            super().restore(live, content)
+            return
+        with groups_kept(live):
+            _load(live, content)
+
+
+def name_parameters(optimizer: Optimizer, paths: Mapping[int, KeyPath]) -> list[str]:
+    """For ``Record["parameters"]``. ``paths`` are those of the tensors in the state, by their id."""
+    return [name_of(paths.get(id(parameter), ())) for parameter in parameters_of(optimizer)]
+
+
+def check_parameters(optimizer: Optimizer, path: KeyPath, plan: Plan, tensors: Mapping[str, Tensor]) -> None:
+    """torch matches the moments to the parameters by position, and checks little. ``tensors`` are the state's."""
+    stored, name = plan.saved.value_at(path), name_of(path)
+    if not has_usual_form(stored):
+        return
+    try:
+        _check_groups(optimizer, stored)
+    except ValueError as error:
+        raise ValueError(f"{name!r}: {error}") from None
+    names_now = {id(tensor): name for name, tensor in tensors.items()}
+    saved_names = plan.saved.layout.records.get(path, {}).get("parameters", [])
+    indices = [index for group in stored["param_groups"] for index in group["params"]]
+    for number, (index, parameter) in enumerate(zip(indices, parameters_of(optimizer), strict=True)):
+        was = saved_names[number] if number < len(saved_names) else ""
+        if tensors.get(was, parameter) is not parameter:
+            raise ValueError(
+                f"parameter {number} of {name!r} was {was} and is {names_now.get(id(parameter), 'another')} here, so "
+                "it would get another's moments. Pass the same parameters in the same order. For a new optimizer, "
+                "use a new name, and pass that name as allow_missing and the old one as allow_unexpected."
+            )
+        # A parameter of the state has been checked by its own handler, and other optimizers may flatten their moments.
+        if was not in tensors and _is_torchs_own(optimizer) and not torch.nn.parameter.is_lazy(parameter):
+            for key in _MOMENTS:
+                moment = stored["state"].get(index, {}).get(key)
+                if moment is not None and moment.shape != parameter.shape:
+                    raise ValueError(
+                        f"{name!r}: parameter {index} is {list(moment.shape)} in the checkpoint but "
+                        f"{list(parameter.shape)} here. Pass the same parameters in the same order."
+                    )
 
 
 def is_zero(value: object) -> bool:
@@ -39,7 +109,7 @@ def parameter_dtypes(optimizer: Optimizer) -> list[str]:
     return sorted(map(str, {parameter.dtype for parameter in parameters_of(optimizer)}))
 
 
-def own_share(zero: Any) -> dict[str, Any]:
+def _own_share(zero: Any) -> dict[str, Any]:
     """The state dict of the whole optimizer, but with the state of only this rank's parameters."""
     local_state = zero.optim.state
     numbered = enumerate(parameters_of(zero))
@@ -52,8 +122,7 @@ def has_usual_form(state: object) -> bool:
     return isinstance(state, Mapping) and isinstance(state.get("state"), Mapping) and "param_groups" in state
 
 
-def check_fit(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
-    """torch matches an optimizer's state to its parameters by position, and checks little."""
+def _check_groups(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
     live_sizes = [len(group["params"]) for group in optimizer.param_groups]
     stored_sizes = [len(group["params"]) for group in state["param_groups"]]
     if live_sizes != stored_sizes:
@@ -71,29 +140,18 @@ def check_fit(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
         live_names, stored_names = live.get("param_names", []), stored.get("param_names", [])
         if live_names != stored_names and sorted(live_names) == sorted(stored_names):
             raise ValueError("its parameters are in another order than in the checkpoint.")
-        if _is_torchs_own(optimizer):  # others may flatten or compress their moments
-            for parameter, index in zip(live["params"], stored["params"], strict=True):
-                _check_moments(parameter, index, state["state"].get(index, {}))
 
 
 def _is_torchs_own(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith(("torch.optim.", "torch.distributed.optim."))
 
 
-def _check_moments(parameter: Tensor, index: int, moments: Mapping[str, Tensor]) -> None:
-    if torch.nn.parameter.is_lazy(parameter):  # it gets its shape when its module is loaded
-        return
-    for key in _MOMENTS:
-        moment = moments.get(key)
-        if moment is not None and moment.shape != parameter.shape:
-            raise ValueError(f"parameter {index} {tensor_misfit(parameter, moment)}.")
-
-
-def load(optimizer: Optimizer, state: Mapping[str, Any], saved_as: SavedAs) -> None:
+def _load(optimizer: Optimizer, content: _Content) -> None:
     """``load_state_dict``, after which the tensors have their saved dtypes, and a tensor ``lr`` is the one it was."""
+    state = content.state
     dtypes_are_the_same = None
-    if saved_as.parameter_dtypes is not None:
-        dtypes_are_the_same = saved_as.parameter_dtypes == parameter_dtypes(optimizer)
+    if content.parameter_dtypes is not None:
+        dtypes_are_the_same = content.parameter_dtypes == parameter_dtypes(optimizer)
     zero: Any = optimizer if is_zero(optimizer) else None
     if zero is not None:
         state = _share_of_this_rank(zero, state)
@@ -103,7 +161,7 @@ def load(optimizer: Optimizer, state: Mapping[str, Any], saved_as: SavedAs) -> N
     indices = [index for group in state["param_groups"] for index in group["params"]]
     for index, parameter in zip(indices, parameters_of(optimizer), strict=False):
         if index in state["state"] and parameter in optimizer.state:
-            undo = _CastUndoer(optimizer, parameter, dtypes_are_the_same, saved_as.was_on_cpu)
+            undo = _CastUndoer(optimizer, parameter, dtypes_are_the_same, content.saved_device)
             restored = undo(optimizer.state[parameter], state["state"][index], ("state", index))
             optimizer.state[parameter].update(restored)
     _reuse_tensor_settings(groups_before, optimizer.param_groups)
@@ -130,27 +188,26 @@ class _CastUndoer(NamedTuple):
     optimizer: Optimizer
     parameter: Tensor
     dtypes_are_the_same: bool | None  # those of the parameters, as when they were saved; None if that is not known
-    was_on_cpu: Callable[[Where], bool | None]
+    saved_device: Callable[[KeyPath], str | None]
 
-    def __call__(self, loaded: Any, stored: Any, where: Where) -> Any:
+    def __call__(self, loaded: Any, stored: Any, path: KeyPath) -> Any:
         if isinstance(loaded, Tensor) and isinstance(stored, Tensor) and loaded.shape == stored.shape:
-            return self._tensor(loaded, stored, where)
+            return self._tensor(loaded, stored, path)
         if isinstance(stored, str):  # torch takes it for a sequence to cast, and spoils it
             return stored
         loaded_items, stored_items = children(loaded), dict(children(stored) or ())
         if loaded_items is None or not stored_items:
             return loaded
         items = [
-            (key, self(value, stored_items[key], (*where, key)) if key in stored_items else value)
+            (key, self(value, stored_items[key], (*path, key)) if key in stored_items else value)
             for key, value in loaded_items
         ]
         return with_children(stored if type(stored) is collections.deque else loaded, items)  # for its maxlen
 
-    def _tensor(self, loaded: Tensor, stored: Tensor, where: Where) -> Tensor:
+    def _tensor(self, loaded: Tensor, stored: Tensor, path: KeyPath) -> Tensor:
         device = loaded.device
-        was_on_cpu = self.was_on_cpu(where)
-        if was_on_cpu is not None:
-            device = torch.device("cpu") if was_on_cpu else self.parameter.device
+        if (saved := self.saved_device(path)) is not None:
+            device = torch.device("cpu") if saved == "cpu" else self.parameter.device
         if loaded.dtype == self.parameter.dtype != stored.dtype and not self._needs_the_cast(stored):
             return stored.to(device)
         return loaded.to(device)

@@ -5,20 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._common.errors import CorruptCheckpointError, truncated_list, warn_user
-from .._common.meeting import Meeting
+from .._common.meeting import Exchange, Meeting
 from .._files.format import NAME
 from .._files.lookup import Checkpoint
 from .._files.single_file import load_file
 from .._files.unread import NOTHING_UNREAD, Unread, load_deferring_modules
 from .._files.verify import file_kind, fingerprint, verify_folder
+from .._state.tracked import TrackedState
 from . import transfer
 from .folder import RunFolder
 from .mirroring import Mirroring
+from .run import Run
 
 
 class Loaded(NamedTuple):
@@ -38,84 +40,78 @@ class _Choice(NamedTuple):
     size: int
 
 
-class _Outcome(NamedTuple):
-    """How one rank's reading went, or that of all."""
+class _Sighting(NamedTuple):
+    """What one rank has seen in the folder."""
+
+    choice: _Choice | None  # on rank 0
+    has_checkpoints: bool
+
+
+class _Reading(NamedTuple):
+    """How one rank's reading went."""
 
     damage: str | None = None
     lacks_file: bool = False
 
 
 def find(
-    folder: RunFolder,
-    step: int | None,
-    objects: Mapping[str, object],
-    meeting: Meeting,
-    begin: Callable[[], object],
-    *,
-    read_only: bool,
-    mirroring: Mirroring | None,
-    open_files: contextlib.ExitStack,
+    run: Run, step: int | None, tracked: TrackedState, meeting: Meeting, files: contextlib.ExitStack, *, read_only: bool
 ) -> Loaded | None:
     """Load the newest valid checkpoint, or that for ``step``. None on a new run. All ranks must call.
 
     Rank 0's view of the folder counts. Damaged checkpoints are set aside only once a valid one is found: with nothing
-    usable, the next start must fail in the same way and not begin a new run. ``begin`` runs before each look at the
-    folder, which spares it a meeting of its own.
+    usable, the next start must fail in the same way and not begin a new run. ``files`` keeps the checkpoint open.
     """
+    folder = run.folder
     damaged: dict[str, str] = {}  # what is wrong, by name in the folder or by address in the mirror
-
-    def look() -> _Choice | bool | None:
-        """Rank 0's choice, and on the others whether they see any checkpoint."""
-        with meeting.at_work():
-            begin()
-            if meeting.index > 0:
-                return bool(folder.checkpoints())
-            if mirroring is not None:
-                mirroring.reconcile(damaged, read_only=read_only)
-                mirroring.fetch_if_newer(step, damaged, read_only=read_only)
-            choice = _choose(folder, step, damaged, meeting)
-            if choice is None:
-                _raise_unless_new_run(folder, mirroring, step, damaged)
-            return choice
-
-    def is_listed(path: Path) -> bool:
-        return any(checkpoint.path == path for checkpoint in folder.checkpoints())
-
     has_found_damage = False
-    while True:
-        chosen, other_with_files = meeting.merge(look, _first_and_next_true)
-        if chosen is None and other_with_files is not None:
-            raise RuntimeError(
-                f"Rank {meeting.ranks[0]} sees no checkpoint in {folder.path}, but rank "
-                f"{meeting.ranks[other_with_files]} does. With node-local disks, it must run on the node that it saved "
-                "on, or have the files copied to it."
-            )
-        if chosen is None:
-            return None
-        choice = _Choice(*chosen)
+    while choice := _agree_on_a_choice(run, step, damaged, meeting, read_only):
         path = folder.path / choice.name
         try:
             if path.suffix:
-                content, unread = _read_file(path, choice, meeting, open_files)
+                content, unread = _read_file(path, choice, meeting, files)
             else:
-                content, unread = _read_folder(path, objects, meeting, may_be_pruned=read_only)
+                content, unread = _read_folder(path, tracked, meeting, may_be_pruned=read_only)
         except CorruptCheckpointError as error:
             damaged[choice.name] = str(error)
             has_found_damage = True
         except FileNotFoundError:
-            if meeting.run_on_first(functools.partial(is_listed, path)):
+            with meeting.all_or_none() as is_listed:
+                is_listed.sent = meeting.index == 0 and any(found.path == path for found in folder.checkpoints())
+            if is_listed.received[0]:
                 raise  # otherwise the job that owns the folder has just pruned it, and there is a newer one
         else:
-            set_aside = functools.partial(_set_aside, folder, damaged, choice.step, read_only)
-            if has_found_damage:
-                meeting.run_on_first(set_aside)
-            elif damaged:  # only in the mirror, of which only rank 0 knows
-                set_aside()
+            # Damage in the mirror is known only to rank 0, so the others could not meet it for that.
+            with meeting.all_or_none() if has_found_damage else contextlib.nullcontext():
+                if meeting.index == 0:
+                    _set_aside(folder, damaged, choice.step, read_only)
             return Loaded(Checkpoint(choice.step, path), content, unread)
+    return None
 
 
-def _first_and_next_true(values: list[Any]) -> tuple[Any, int | None]:
-    return values[0], next((index for index in range(1, len(values)) if values[index]), None)
+def _agree_on_a_choice(
+    run: Run, step: int | None, damaged: dict[str, str], meeting: Meeting, read_only: bool
+) -> _Choice | None:
+    with meeting.all_or_none() as sightings, meeting.at_work():
+        choice = None
+        if meeting.index == 0:
+            if run.mirroring is not None:
+                run.mirroring.reconcile(damaged, read_only=read_only)
+                run.mirroring.fetch_if_newer(step, damaged, read_only=read_only)
+            choice = _choose(run.folder, step, damaged, meeting)
+            if choice is None:
+                _raise_unless_new_run(run.folder, run.mirroring, step, damaged)
+        sightings.sent = _Sighting(choice, meeting.index > 0 and bool(run.folder.checkpoints()))
+    seen = [_Sighting(*fields) for fields in sightings.received]
+    if seen[0].choice is not None:
+        return _Choice(*seen[0].choice)
+    for rank, sighting in zip(meeting.ranks, seen, strict=True):
+        if sighting.has_checkpoints:
+            raise RuntimeError(
+                f"Rank {meeting.ranks[0]} sees no checkpoint in {run.folder.path}, but rank {rank} does. With "
+                "node-local disks, it must run on the node that it saved on, or have the files copied to it."
+            )
+    return None
 
 
 def _choose(folder: RunFolder, step: int | None, damaged: dict[str, str], meeting: Meeting) -> _Choice | None:
@@ -158,79 +154,51 @@ def _raise_unless_new_run(
     raise CorruptCheckpointError("\n".join([f"No checkpoint in {folder.path} is usable.", *damaged.values(), advice]))
 
 
-def _read_on_all(meeting: Meeting, read: Callable[[], bool]) -> bool:
-    """Whether ``read`` returned True on all ranks. Damage that any finds is raised on all, in the finder's words."""
-
-    def attempt() -> _Outcome:
+@contextlib.contextmanager
+def _reading(meeting: Meeting) -> Iterator[Exchange]:
+    """A block in which all ranks read. Damage that any finds is raised on all, in the finder's words."""
+    with meeting.all_or_none() as readings, meeting.at_work():
+        readings.sent = _Reading()
         try:
-            with meeting.at_work():
-                return _Outcome(lacks_file=not read())
+            yield readings
         except CorruptCheckpointError as error:
-            return _Outcome(damage=str(error))
-
-    def combine(values: list[_Outcome]) -> _Outcome:
-        outcomes = [_Outcome(*fields) for fields in values]
-        damage = next((outcome.damage for outcome in outcomes if outcome.damage), None)
-        return _Outcome(damage, any(outcome.lacks_file for outcome in outcomes))
-
-    outcome = _Outcome(*meeting.merge(attempt, combine))
-    if outcome.damage is not None:
-        raise CorruptCheckpointError(outcome.damage)
-    return not outcome.lacks_file
+            readings.sent = _Reading(damage=str(error))
+    readings.received = [_Reading(*fields) for fields in readings.received]
+    for reading in readings.received:
+        if reading.damage is not None:
+            raise CorruptCheckpointError(reading.damage)
 
 
-def _read_folder(
-    path: Path, objects: Mapping[str, object], meeting: Meeting, *, may_be_pruned: bool
-) -> tuple[object, Unread]:
+def _read_folder(path: Path, tracked: TrackedState, meeting: Meeting, *, may_be_pruned: bool) -> tuple[object, Unread]:
     from .._state.resharding import read_as_sharded_now  # Distributed Checkpoint is slow to import
 
-    content: object = None
-    unread = NOTHING_UNREAD
-
-    def verify() -> bool:
+    with _reading(meeting):
         verify_folder(path, part=meeting.index, parts=meeting.size)
-        return True
-
-    def read() -> bool:
-        nonlocal content, unread
-        content, unread = read_as_sharded_now(path, objects)
+    with _reading(meeting):
+        content, unread = read_as_sharded_now(path, tracked)
         if may_be_pruned:
-            unread.read_in_place()
+            unread.read_all(content)
             unread = NOTHING_UNREAD
-        return True
-
-    _read_on_all(meeting, verify)
-    _read_on_all(meeting, read)
     return content, unread
 
 
-def _read_file(
-    path: Path, choice: _Choice, meeting: Meeting, open_files: contextlib.ExitStack
-) -> tuple[object, Unread]:
+def _read_file(path: Path, choice: _Choice, meeting: Meeting, files: contextlib.ExitStack) -> tuple[object, Unread]:
     """Rank 0's file counts. A rank that has none, another or a damaged one gets rank 0's bytes."""
-    content: object = None
-    unread = NOTHING_UNREAD
-    has_content = False
-
-    def read_own_file() -> bool:
-        nonlocal content, unread, has_content
-        try:
-            if meeting.index == 0 or (choice.fingerprint is not None and fingerprint(path) == choice.fingerprint):
-                content, unread = _load(path, open_files)
-                has_content = True
-        except (FileNotFoundError, CorruptCheckpointError):
-            if meeting.index == 0:
-                raise
-        return has_content
-
-    def copy_from_rank0() -> None:
-        nonlocal content
-        with meeting.at_work(), _copied(path, choice.size, meeting, wanted=not has_content) as copy:
+    content, unread = None, NOTHING_UNREAD
+    with _reading(meeting) as readings:
+        if meeting.index == 0:
+            content, unread = _load(path, files)
+        else:
+            readings.sent = _Reading(lacks_file=True)
+            with contextlib.suppress(FileNotFoundError, CorruptCheckpointError):
+                if choice.fingerprint is not None and fingerprint(path) == choice.fingerprint:
+                    content, unread = _load(path, files)
+                    readings.sent = _Reading()
+    if any(reading.lacks_file for reading in readings.received):
+        is_wanted = readings.sent.lacks_file
+        with meeting.all_or_none(), meeting.at_work(), _copied(path, choice.size, meeting, wanted=is_wanted) as copy:
             if copy is not None:
                 content = load_file(copy, map_location="cpu")
-
-    if not _read_on_all(meeting, read_own_file):
-        meeting.run_or_raise_on_all(copy_from_rank0)
     return content, unread
 
 

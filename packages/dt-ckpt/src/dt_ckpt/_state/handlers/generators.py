@@ -8,39 +8,62 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._files.trees import map_leaves
+from ..._files.trees import KeyPath, map_leaves
+from ..collect import Collector
+from ..plan import Item, Plan
+from ..saved import GENERATOR, Record, name_of
+from .base import Handler
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-FAMILIES = ("torch.Generator", "numpy.Generator", "numpy.RandomState", "random.Random")
 
 
-def kind_of(value: object) -> str | None:
-    """Such as ``"torch.Generator:cuda"``, or None for no generator. A state fits only a generator of its own kind."""
+class GeneratorHandler(Handler):
+    """A state fits only a generator of the same algorithm and device type."""
+
+    kind = GENERATOR
+
+    def matches(self, value: object) -> bool:
+        return isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
+
+    def describe(self, value: Generator) -> str:
+        return _algorithm_of(value)
+
+    def collect(self, value: Generator, path: KeyPath, record: Record, collector: Collector) -> object:
+        record["kind"], record["class_name"] = GENERATOR, _algorithm_of(value)
+        return get_state(value)
+
+    def fits(self, live: Any, item: Item, plan: Plan) -> bool:
+        return self.matches(live) and item.record.get("kind") == GENERATOR
+
+    def build(self, item: Item, plan: Plan) -> Generator:
+        return _new(item.record["class_name"])
+
+    def check(self, live: Generator, item: Item, plan: Plan) -> object:
+        if _algorithm_of(live) != item.record["class_name"]:
+            raise ValueError(
+                f"{name_of(item.path)!r} is a {_algorithm_of(live)} here but was a {item.record['class_name']}, whose "
+                "state does not fit it. Build the same kind. Or give it a new name, and pass that name as "
+                "allow_missing and the old one as allow_unexpected."
+            )
+        return item.stored
+
+    def restore(self, live: Generator, content: object) -> None:
+        set_state(live, content)
+
+
+def _algorithm_of(value: Generator) -> str:
+    """Such as ``"torch.Generator:cuda"`` or ``"numpy.Generator:PCG64"``."""
     if isinstance(value, torch.Generator):
         return f"torch.Generator:{value.device.type}"
     if isinstance(value, np.random.Generator):
         return f"numpy.Generator:{type(value.bit_generator).__name__}"
     if isinstance(value, np.random.RandomState):
         return f"numpy.RandomState:{value.get_state(legacy=False)['bit_generator']}"
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return "random.Random:"
-    return None
+    return "random.Random:"
 
 
-def is_kind(kind: str) -> bool:
-    """Whether ``kind_of`` gave this."""
-    return kind.partition(":")[0] in FAMILIES
-
-
-def rebuild(kind: str, state: Any) -> Generator:
-    """A new generator of this kind that continues from ``get_state``."""
-    generator = _new(kind)
-    set_state(generator, state)
-    return generator
-
-
-def _new(kind: str) -> Generator:
-    family, _, variant = kind.partition(":")
+def _new(algorithm: str) -> Generator:
+    family, _, variant = algorithm.partition(":")
     if family == "torch.Generator":
         return torch.Generator(variant)
     if family == "random.Random":

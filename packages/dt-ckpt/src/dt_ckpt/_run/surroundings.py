@@ -1,0 +1,36 @@
+"""What a run's bits depend on beside its state. A checkpoint records it, and a resume says where it differs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from .._common.version import __version__
+from .._state.rng import accelerator_in_use
+
+
+def describe(world_size: int) -> dict[str, str]:
+    """This process's surroundings, by the names that the message uses."""
+    device = f"CPU ({torch.backends.cpu.get_cpu_capability()})"
+    if accelerator := accelerator_in_use():
+        module = getattr(torch, accelerator)
+        device = module.get_device_name() if hasattr(module, "get_device_name") else accelerator
+    return {
+        "torch": "".join(torch.__version__),  # it is of a subclass of str, which would be pickled as one
+        "dt-ckpt": __version__,
+        "world size": str(world_size),
+        "threads": str(torch.get_num_threads()),
+        "device": device,
+    }
+
+
+def compare(saved: Mapping[str, str], world_size: int) -> str | None:
+    """One line about what differs, or None."""
+    now = describe(world_size)
+    changes = [f"{name} {was} -> {now[name]}" for name, was in saved.items() if now.get(name, was) != was]
+    if not changes:
+        return None
+    return (
+        f"dt-ckpt: resuming in other surroundings ({', '.join(changes)}), so the run may differ from an unbroken one."
+    )
