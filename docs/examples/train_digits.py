@@ -143,8 +143,7 @@ def main() -> None:
     meters = dt_log.MetricLogger()
     ckpt = dt_ckpt.Checkpointer(
         args.out,
-        {"model": model, "ema": ema, "optimizer": optimizer, "schedule": schedule},
-        per_rank={"meters": meters},
+        {"model": model, "ema": ema, "optimizer": optimizer, "schedule": schedule, "meters": meters},
         config={name: getattr(args, name) for name in ("seed", "steps", "batch_size", "dropout")},
         keep_last=3,
         background=True,

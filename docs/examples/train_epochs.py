@@ -56,7 +56,7 @@ def main(out: str) -> None:
                 if step % 10 == 0:
                     ckpt.save(step)
 
-            dt_dist.broadcast_tensors(ema)  # BatchNorm's statistics differ by rank, and a checkpoint holds rank 0's
+            dt_dist.broadcast_tensors(ema)  # BatchNorm's statistics differ by rank, and all must get one loss
             with torch.no_grad():
                 loss = nn.functional.cross_entropy(ema(images[1500:].to(device)), labels[1500:].to(device)).item()
             plateau.step(loss)

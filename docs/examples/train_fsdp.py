@@ -22,9 +22,9 @@ model = torch.nn.Sequential(torch.nn.Linear(16, 256), torch.nn.GELU(), torch.nn.
 fully_shard(model, mesh=init_device_mesh(world.device.type, (world.world_size,)))
 optimizer = torch.optim.AdamW(model.parameters())  # after sharding
 data, meters = torch.randn(600, 16), dt_log.MetricLogger()
-state = {"model": model, "optimizer": optimizer}
+state = {"model": model, "optimizer": optimizer, "meters": meters}
 
-with dt_ckpt.Checkpointer(out, state, per_rank={"meters": meters}, keep_last=2, background=True) as ckpt:
+with dt_ckpt.Checkpointer(out, state, keep_last=2, background=True) as ckpt:
     start = ckpt.resume()
     loader = dt_rand.step_loader(data, 24, seed=0, start_step=start)
     for step, batch in meters.track(loader, start=start, total=total, every=10, sync=True):

@@ -62,9 +62,9 @@ def main(out: Path) -> None:
     mixture = dt_rand.Mixture({name: Windows(out / "tokens" / f"{name}.bin") for name in FILES}, WEIGHTS)
     model = dt_dist.ddp(LanguageModel().to(device))
     optimizer, meters = torch.optim.AdamW(model.parameters(), lr=3e-3), dt_log.MetricLogger()
-    state = {"model": model, "optimizer": optimizer}
+    state = {"model": model, "optimizer": optimizer, "meters": meters}
 
-    with dt_ckpt.Checkpointer(out, state, per_rank={"meters": meters}, keep_last=2) as ckpt:
+    with dt_ckpt.Checkpointer(out, state, keep_last=2) as ckpt:
         start = ckpt.resume()
         loader = dt_rand.step_loader(mixture, BATCH_SIZE, seed=SEED, start_step=start)
         for step, batch in meters.track(loader, start=start, total=STEPS, every=50, sync=True):

@@ -214,7 +214,7 @@ def rows():
             yield compare(title, saves, peers=["`dcp.save`"], within={"`dcp.save`": 1.1})
     with tempfile.TemporaryDirectory() as name:
         count = _files_opened_by_the_first_save(Path(name))
-    target = "2: the one to prune, and the newest"
+    target = "1: the one to prune"
     yield Row(
-        "First save after a restart, of 1,000 kept checkpoints: files opened", str(count), target=target, met=count <= 2
+        "First save after a restart, of 1,000 kept checkpoints: files opened", str(count), target=target, met=count <= 1
     )

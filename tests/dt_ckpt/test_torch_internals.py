@@ -93,3 +93,22 @@ def test_thread_pools_still_work_in_the_exit_hook():
         before_thread_pools_close(lambda: ThreadPoolExecutor().submit(print, "ran").result())
     """
     assert python(source) == "ran\n"
+
+
+def test_flatten():
+    assert torch_internals.flatten([torch.ones(1, 2), torch.zeros(())]).tolist() == [1, 1, 0]
+
+
+def test_a_modules_own_tables():
+    layer = nn.Sequential(norm := nn.BatchNorm1d(1))
+    norm.register_buffer("cache", None, persistent=False)
+    norm.register_forward_hook(print)
+    assert torch_internals.own_children(layer) == {"0": norm}
+    assert list(torch_internals.own_parameters(norm)) == ["weight", "bias"]
+    assert torch_internals.unsaved_buffer_names(norm) == {"cache"} < torch_internals.own_buffers(norm).keys()
+    assert (torch_internals.count_hooks(layer), torch_internals.count_hooks(norm)) == (0, 1)
+
+
+def test_the_write_count():
+    before = torch_internals.write_count(tensor := torch.zeros(1))
+    assert torch_internals.write_count(tensor.add_(1)) == before + 1

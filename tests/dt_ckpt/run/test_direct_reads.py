@@ -194,5 +194,5 @@ def test_the_first_save_opens_only_the_checkpoints_that_decide(tmp_path, monkeyp
     monkeypatch.setattr("dt_ckpt._run.folder.outline", lambda path: opened.append(path.name) or _format.outline(path))
     with Checkpointer(tmp_path, {}, **rules) as ckpt:
         ckpt.save(ckpt.resume() + 1, metric=-30)
-    assert opened == ["step-00000025.pt", "step-00000030.pt"]
+    assert opened == ["step-00000025.pt"]
     assert not (tmp_path / "step-00000025.pt").exists()

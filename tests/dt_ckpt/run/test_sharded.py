@@ -66,6 +66,28 @@ def test_resumes_exactly(ranks, tmp_path, background):
     assert max(sizes) < 1.1 * sum(sizes) / size
 
 
+def _accumulate(rank, folder, stop, syncs=True):
+    model, optimizer = sharded()
+    model.set_requires_gradient_sync(syncs)
+    with Checkpointer(folder, {"model": model, "optimizer": optimizer}, background=True) as ckpt:
+        for step in range(ckpt.resume(), stop):
+            model(torch.randn(4, 5).to(device()) + rank).square().mean().backward()
+            if step % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+            ckpt.save(step + 1)
+    return [parameter.full_tensor().tolist() for parameter in model.parameters()]
+
+
+def test_a_save_between_two_microbatches(ranks, tmp_path):
+    needs_fsdp(ranks)
+    size = ranks.fit(2)
+    ranks.run(size, _accumulate, tmp_path / "a", 4)
+    assert ranks.run(size, _accumulate, tmp_path / "a", 6) == ranks.run(size, _accumulate, tmp_path / "b", 6)
+    for outcome in ranks.outcomes(size, _accumulate, tmp_path / "c", 1, False):
+        assert "FSDP2 holds gradients that it has not reduced yet" in outcome.error
+
+
 def test_two_to_three_to_one_ranks_and_export(ranks, tmp_path):
     import safetensors.torch
 

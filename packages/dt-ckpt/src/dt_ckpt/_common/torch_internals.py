@@ -97,6 +97,12 @@ def has_function(scheduler: object) -> bool:
     return hasattr(scheduler, "lr_lambdas") or getattr(scheduler, "_scale_fn_custom", None) is not None
 
 
+def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """All their values in one vector, in one call."""
+    vector: torch.Tensor = torch._utils._flatten_dense_tensors(tensors)
+    return vector
+
+
 def local_shard(tensor: DTensor) -> torch.Tensor:
     """This rank's part. ``to_local`` goes through autograd, which is slow."""
     return tensor._local_tensor

@@ -17,7 +17,7 @@ from .._common.atomic import atomic_file, start_write_back
 from .._common.paths import local_path
 from . import crcs
 from .safe_unpickle import load_harmless, refusal_reason
-from .trees import SCALARS, KeyPath, children, dotted, is_sharded, leaves, values_of
+from .trees import SCALARS, KeyPath, children, dotted, holds_only, is_sharded, values_of
 
 _WRITE_BACK_BYTES = 8 << 20
 _LARGE_TENSOR_BYTES = 128 << 10
@@ -160,8 +160,12 @@ def torchs_crcs(*, on: bool) -> Iterator[None]:
 
 def has_large_tensors(tree: object) -> bool:
     """Whether faster CRCs gain more than filling them in costs, which is a few seeks for each tensor."""
-    tensors = [leaf for _, leaf in leaves(tree, skip=SCALARS) if isinstance(leaf, torch.Tensor)]
-    sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
+    sizes, nodes = [], [tree]
+    for node in nodes:  # it grows
+        if isinstance(node, torch.Tensor):
+            sizes.append(node.numel() * node.itemsize)
+        elif not holds_only(node):
+            nodes += values_of(node) or ()
     return sum(sizes) > len(sizes) * _LARGE_TENSOR_BYTES
 
 

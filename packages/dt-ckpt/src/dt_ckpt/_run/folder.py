@@ -30,6 +30,11 @@ class _FileVersion(NamedTuple):
     modified_ns: int
 
 
+def _version_of(path: Path) -> _FileVersion:
+    status = path.stat()
+    return _FileVersion(status.st_ino, status.st_mtime_ns)
+
+
 def _may_be_ours(path: Path) -> bool:
     """A folder with none of a checkpoint's files is the user's: a step's samples, say."""
     is_named_as_a_file = bool(path.suffix)
@@ -125,11 +130,14 @@ class RunFolder:
         for away in moved.values():
             delete(away)
 
+    def remember(self, checkpoint: Checkpoint, summary: Summary) -> None:
+        """Spare ``summary`` the reading of a checkpoint that this job has just written."""
+        self._summaries[checkpoint] = _version_of(checkpoint.path), summary
+
     def summary(self, checkpoint: Checkpoint) -> Summary | None:
         """None if it is damaged, foreign or gone, and so not ours to rank or to delete. A file is opened only once."""
         try:
-            status = checkpoint.path.stat()
-            version = _FileVersion(status.st_ino, status.st_mtime_ns)
+            version = _version_of(checkpoint.path)
             known_version, summary = self._summaries.get(checkpoint, (None, None))
             if version != known_version:
                 private = private_part(outline(checkpoint.path), checkpoint.step)

@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 import torch
 
-from .._common.torch_internals import local_shard
+from .._common.torch_internals import flatten, local_shard
 from .._files.trees import KeyPath, is_sharded
+from .._state.memory import has_own_address
 from .._state.saved import SavedState
+
+_SMALL = 1024  # elements; a call of its own would cost such a tensor more than a copy
 
 
 def has_nan(saved: SavedState, paths: Iterable[KeyPath]) -> bool:
     """Whether a tensor at one of these paths holds a NaN, in this rank's part."""
-    sums_by_device: dict[torch.device, list[torch.Tensor]] = {}
-    tensors = []
+    holder_of = functools.cache(saved.value_at)
+    groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+    for path in paths:
+        holder = holder_of(path[:-1]) if len(path) > 2 else None
+        tensor = holder.get(path[-1]) if isinstance(holder, dict) else saved.value_at(path)
+        tensor = local_shard(tensor) if is_sharded(tensor) else tensor
+        if tensor is not None and has_own_address(tensor) and tensor.itemsize > 1:
+            groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     with torch.no_grad():
-        for path in paths:
-            tensor = saved.value_at(path)
-            tensor = local_shard(tensor) if is_sharded(tensor) else tensor
-            is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-            if is_plain and not tensor.is_meta and tensor.element_size() > 1:
-                tensors.append(tensor)
-                sums_by_device.setdefault(tensor.device, []).append(tensor.sum())
-        # A sum needs no scratch memory, and one read serves a whole device. But overflows can make it NaN too.
-        suspected = any(torch.stack(sums).isnan().any() for sums in sums_by_device.values())
-        return suspected and any(tensor.isnan().any() for tensor in tensors)
+        return any(map(_any_nan, groups.values()))
+
+
+def _any_nan(tensors: list[torch.Tensor]) -> bool:
+    """A sum needs no scratch memory, and one read serves all tensors. But overflows can make it NaN too."""
+    parts = [tensor if tensor.numel() <= _SMALL else tensor.sum() for tensor in tensors]
+    return bool(flatten(parts).isnan().any()) and any(tensor.isnan().any() for tensor in tensors)

@@ -8,7 +8,7 @@ from .._common.meeting import Meeting
 from .._files.lookup import Checkpoint
 from .folder import RunFolder, by_step
 from .mirroring import Mirroring
-from .retention import Retention
+from .retention import Retention, Summary
 
 
 class Run:
@@ -54,9 +54,12 @@ class Run:
         earlier = by_step(self.folder.summaries()).get(step) if step == self._step else None
         return None if earlier is None else earlier.metric
 
-    def commit(self, temporary: Path, checkpoint: Checkpoint, superseded: list[Path], meeting: Meeting) -> None:
+    def commit(
+        self, temporary: Path, checkpoint: Checkpoint, summary: Summary, superseded: list[Path], meeting: Meeting
+    ) -> None:
         """Give a written checkpoint its name, have it uploaded, and prune."""
         self.folder.commit(temporary, checkpoint, superseded)
+        self.folder.remember(checkpoint, summary)
         self._step = checkpoint.step
         self._abandoned = set()
         if self.mirroring is not None:

@@ -22,12 +22,13 @@ from .._files.packing import packed
 from .._files.save import dump, has_large_tensors
 from .._files.trees import SCALARS, KeyPath, dotted, is_sharded, leaves, map_leaves
 from .._state import ranks
-from .._state.digests import Branch, checksums_ahead, digest_tree
+from .._state.digests import Branch, digest_tree
 from .._state.rng import States
 from .._state.saved import PER_RANK, SavedState
 from .._state.tracked import Collected
 from . import surroundings, transfer
 from .nan import has_nan
+from .retention import Summary
 from .run import Run
 from .snapshot import Snapshots
 
@@ -88,18 +89,17 @@ class _Readiness(NamedTuple):
 
 
 def capture(step: int, live: Collected, snapshots: Snapshots | None, meeting: Meeting) -> Captured:
-    """Digest the state, and for a background save copy what this rank will write. The two run side by side."""
+    """For a background save, copy what this rank will write. If there are other ranks, digest the state for them."""
     saved, is_first = live.saved, meeting.index == 0
     shares = [ranks.take_share(saved, path) for path in live.partitioned]
-    compared = {} if meeting.size == 1 else ranks.tables_of(saved)
-    with checksums_ahead(compared) as ahead:
-        values = {name: table for name, table in vars(saved).items() if name != "layout"}
-        values["moments"] = [share.moments for share in shares]
-        if not is_first:  # it has at most its shards to write
-            values = map_leaves(values, _only_shards) if live.is_sharded else {name: {} for name in values}
-        if snapshots is not None:
-            values = snapshots.take(values)
-        digests = digest_tree(compared, ahead)
+    values = {name: table for name, table in vars(saved).items() if name != "layout"}
+    values["moments"] = [share.moments for share in shares]
+    if not is_first:  # it has at most its shards to write
+        values = map_leaves(values, _only_shards) if live.is_sharded else {name: {} for name in values}
+    checksums: dict[tuple[int, int], int] = {}
+    if snapshots is not None:
+        values = snapshots.take(values, checksums if meeting.size > 1 else None)
+    digests = digest_tree(ranks.tables_of(saved) if meeting.size > 1 else {}, checksums)
     moments = values.pop("moments")
     if is_first:
         shares = [share._replace(moments=copy) for share, copy in zip(shares, moments, strict=True)]
@@ -221,7 +221,8 @@ def write_and_commit(run: Run, job: Job, meeting: Meeting, loop_meeting: Meeting
         if is_first:
             with staging(path, job.temporary):
                 content = _write_file(job) if shards is None else _seal_folder(job, shards, meeting)
-                run.commit(job.temporary, job.checkpoint, job.superseded, loop_meeting)
+                summary = Summary(job.private["metric"], content[PRIVATE]["has_nan"])
+                run.commit(job.temporary, job.checkpoint, summary, job.superseded, loop_meeting)
     if is_first and content[PRIVATE]["has_nan"]:
         warn_user(f"The parameters hold NaN at step {job.checkpoint.step}. {run.advice_on_nan()}")
 

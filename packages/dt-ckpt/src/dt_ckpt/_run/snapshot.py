@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._common.torch_internals import set_local_shard
 from .._files.trees import KeyPath, is_sharded, map_leaves
+from .._state.digests import copy_with_checksum
 from .pinned import host_buffer
 
 if TYPE_CHECKING:
@@ -39,8 +40,11 @@ class Snapshots:
         self._shards: dict[KeyPath, DTensor] = {}
         self._shard_buffers: dict[KeyPath, Tensor] = {}
 
-    def take(self, state: T) -> T:
-        """A copy of ``state``, valid until the next. Tensors that share memory still do, so they are stored once."""
+    def take(self, state: T, checksums: dict[tuple[int, int], int] | None = None) -> T:
+        """A copy of ``state``, valid until the next. Tensors that share memory still do, so they are stored once.
+
+        If ``checksums`` is given, it gets the CRC of each storage on the host, by its address and size.
+        """
         spare_by_size: dict[int, list[Tensor]] = {}
         while self._buffers:
             buffer = self._buffers.pop()
@@ -74,8 +78,11 @@ class Snapshots:
 
         with torch.inference_mode(False), torch.no_grad():  # buffers outlive the mode that they were made in
             result: T = map_leaves(state, snapshot)
-            for source, buffer in copies.values():
-                buffer.copy_(source, non_blocking=source.is_cuda)
+            for memory, (source, buffer) in copies.items():
+                if checksums is not None and source.is_cpu:
+                    checksums[memory.address, memory.size] = copy_with_checksum(source, buffer)
+                else:
+                    buffer.copy_(source, non_blocking=source.is_cuda)
         for device in {memory.device for memory in copies if memory.device.type == "cuda"}:
             torch.cuda.current_stream(device).synchronize()
         return result

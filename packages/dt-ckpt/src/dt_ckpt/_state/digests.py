@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
-from collections.abc import Hashable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +16,7 @@ from .._files.trees import DICTS, SCALARS, children, holds_only, is_sharded, lea
 from .._files.unread import is_dense, memory_at
 
 _LONGEST_COMPARED_BY_ITEM = 256  # a longer list, or dict of scalars, holds data and has one digest
-_LEAST_BYTES_FOR_A_THREAD = 256 << 10
+_CACHED_BYTES = 256 << 10
 _WORDS_AT_ONCE = 1 << 20
 
 
@@ -29,15 +27,13 @@ class Branch(NamedTuple):
     items: dict[Hashable, int | Branch]
 
 
-Ahead = Mapping[int, Future[int]]  # checksums that a thread is computing, by the tensor's id
+Known = Mapping[tuple[int, int], int]  # the CRCs of stretches of host memory, by their address and size
 
 
-def digest_tree(value: Any, ahead: Ahead | None = None) -> int | Branch:
+def digest_tree(value: Any, known: Known | None = None) -> int | Branch:
     """Equal values have equal digests, in any process and on any device. Only the type of a DTensor counts."""
     if isinstance(value, Tensor):
-        future = (ahead or {}).get(id(value))
-        checksum = future.result() if future else _tensor_checksum(value)
-        return _text_checksum(f"{value.dtype} {_shape_of(value)}", checksum)
+        return _text_checksum(f"{value.dtype} {_shape_of(value)}", _tensor_checksum(value, known or {}))
     if isinstance(value, np.ndarray):
         data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data if value.size else b""
         return _text_checksum(f"{value.dtype} {value.shape}", isal_zlib.crc32(data))
@@ -48,7 +44,7 @@ def digest_tree(value: Any, ahead: Ahead | None = None) -> int | Branch:
     items = children(value)
     if items is None:
         return _text_checksum(repr(value))
-    branch = Branch(type(value).__name__, {key: digest_tree(item, ahead) for key, item in items})
+    branch = Branch(type(value).__name__, {key: digest_tree(item, known) for key, item in items})
     return _text_checksum(repr(branch)) if _is_long(value) and type(value) not in DICTS else branch
 
 
@@ -69,7 +65,7 @@ def _has_plain_memory(tensor: Tensor) -> bool:
     return is_plain and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
-def _tensor_checksum(tensor: Tensor) -> int:
+def _tensor_checksum(tensor: Tensor, known: Known) -> int:
     if is_sharded(tensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return 0
     if not _has_plain_memory(tensor):
@@ -79,7 +75,19 @@ def _tensor_checksum(tensor: Tensor) -> int:
         tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     if not tensor.is_cpu:
         return device_checksum(tensor)
-    return isal_zlib.crc32(memory_at(tensor.data_ptr(), tensor.nbytes)) if tensor.numel() else 0
+    memory = tensor.data_ptr(), tensor.nbytes
+    return known[memory] if memory in known else isal_zlib.crc32(memory_at(*memory))
+
+
+def copy_with_checksum(source: Tensor, target: Tensor) -> int:
+    """Copy bytes on the host, and return their CRC. It adds little to the copy, since each piece is still in cache."""
+    checksum = 0
+    origin, destination = (memory_at(tensor.data_ptr(), tensor.nbytes) for tensor in (source, target))
+    for start in range(0, len(origin), _CACHED_BYTES):
+        piece = slice(start, start + _CACHED_BYTES)
+        destination[piece] = origin[piece]
+        checksum = isal_zlib.crc32(origin[piece], checksum)
+    return checksum
 
 
 def device_checksum(tensor: Tensor) -> int:
@@ -99,22 +107,6 @@ def device_checksum(tensor: Tensor) -> int:
 @functools.cache
 def _weights(device: torch.device) -> Tensor:
     return torch.from_numpy(np.random.PCG64(0).random_raw(_WORDS_AT_ONCE).view(np.int64)).to(device)
-
-
-@contextlib.contextmanager
-def checksums_ahead(tree: object) -> Iterator[Ahead]:
-    """Have a thread start on the large CPU tensors in a tree, so that the block can copy them meanwhile."""
-    with ThreadPoolExecutor(1, thread_name_prefix="dt-digest") as pool:
-        ahead = {}
-        with contextlib.suppress(RuntimeError):  # a pool takes no work once the interpreter has begun to exit
-            for _, value in leaves(tree, skip=SCALARS):
-                if isinstance(value, Tensor) and _is_large_on_host(value) and id(value) not in ahead:
-                    ahead[id(value)] = pool.submit(_tensor_checksum, value)
-        yield ahead
-
-
-def _is_large_on_host(tensor: Tensor) -> bool:
-    return _has_plain_memory(tensor) and tensor.is_cpu and tensor.nbytes >= _LEAST_BYTES_FOR_A_THREAD
 
 
 def size_of(tree: object) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,12 @@ from .resources import leave_as_built
 def describe_array(array: Tensor | np.ndarray) -> str:
     """Such as ``torch.float32[10, 512]``."""
     is_lazy = isinstance(array, Tensor) and (nn.parameter.is_lazy(array) or array.is_nested)
-    return sys.intern(f"{array.dtype}{'lazy' if is_lazy else list(array.shape)}")
+    return _describe(array.dtype, None if is_lazy else array.shape)
+
+
+@functools.lru_cache(1024)  # it also lets pickle store each text once
+def _describe(dtype: object, shape: tuple[int, ...] | None) -> str:
+    return f"{dtype}{'lazy' if shape is None else list(shape)}"
 
 
 def _note(array: object, path: KeyPath, collector: Collector) -> None:
