@@ -159,6 +159,13 @@ def servers(session: nox.Session) -> None:
 
 
 @nox.session(python=False, default=False)
+def libraries(session: nox.Session) -> None:
+    """Resuming and checking programs that use albumentations, Lightning, transformers and webdataset."""
+    shared(session, *group("test", "libraries"))
+    pytest(session, "--optin=libraries", "-m", "optin", "-n2")
+
+
+@nox.session(python=False, default=False)
 def bench(session: nox.Session) -> None:
     """The benchmarks, as Markdown tables. Name some to run only those: nox -s bench -- dist rand."""
     shared(session, *group("test", "bench"))

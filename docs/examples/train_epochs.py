@@ -31,7 +31,7 @@ def main(out: str) -> None:
     data, targets = load_digits(return_X_y=True)
     images, labels = torch.tensor(data, dtype=torch.float32) / 16, torch.tensor(targets)
     train = Noisy(images[:1500], labels[:1500])
-    loader = dt_rand.ResumableLoader(DataLoader(train, 50, sampler=DistributedSampler(train)), seed=SEED)
+    loader = dt_rand.ResumableLoader(DataLoader(train, 50, sampler=DistributedSampler(train)))
 
     net = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 10)).to(device)
     ema = AveragedModel(net, multi_avg_fn=get_ema_multi_avg_fn(0.9)).eval()
@@ -47,7 +47,6 @@ def main(out: str) -> None:
             if progress["bad_epochs"] >= PATIENCE:  # tested first, so that a run which has stopped stays so
                 break
             for x, y in loader:  # the rest of this epoch
-                dt_rand.seed_step(SEED, step)
                 nn.functional.cross_entropy(model(x.to(device)), y.to(device)).backward()
                 optimizer.step()
                 optimizer.zero_grad()

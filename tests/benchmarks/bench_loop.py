@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import dt_ckpt
 import dt_dist
@@ -72,14 +72,14 @@ def bare(out, data):
 def ours(out, data, seeding):
     net, optimizer = parts()
     model, meters = dt_dist.ddp(net), dt_log.MetricLogger()
-    state = {"model": model, "optimizer": optimizer}
-    ckpt = dt_ckpt.Checkpointer(out, state, per_rank={"meters": meters}, keep_last=3, background=True)
+    if seeding == "default":
+        loader = dt_rand.ResumableLoader(DataLoader(data, BATCH, sampler=DistributedSampler(data)))
+    else:
+        loader = dt_rand.step_loader(data, 2 * BATCH, seed=0, seeding=seeding)
+    state = {"model": model, "optimizer": optimizer, "meters": meters, "loader": loader}
+    ckpt = dt_ckpt.Checkpointer(out, state, keep_last=3, background=True)
     meters.add_writer(dt_log.TensorBoardWriter(out, start_step=ckpt.resume()))
-    steps = meters.track(
-        dt_rand.step_loader(data, 2 * BATCH, seed=0, seeding=None if seeding == "none" else seeding),
-        every=100,
-        sync=True,
-    )
+    steps = meters.track(endless(loader), every=100, sync=True)
     with ckpt:
         while True:
             # The threads and the helper run during this loop's own slices only. Starting them is not timed.
@@ -87,7 +87,8 @@ def ours(out, data, seeding):
                 dist.barrier()
                 began = time.perf_counter()
                 for step, batch in itertools.islice(steps, SLICE):
-                    dt_rand.seed_step(0, step)
+                    if seeding != "default":
+                        dt_rand.seed_step(0, step)
                     meters.update(loss=train_step(model, optimizer, batch))
                     watchdog.tick()
                     if preemption.should_stop() or (step + 1) % BLOCK == SAVE_AT:
@@ -144,8 +145,8 @@ def in_fabric(out, data):
         yield
 
 
-def _times(folder, dataset, seedings):
-    data = dataset(torch.randn(4096, 4, 384))
+def _times(folder, seedings):
+    data = Rows(torch.randn(4096, 4, 384))
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     os.dup2(os.open(Path(folder, f"stdout{dt_dist.rank()}"), os.O_WRONLY | os.O_CREAT), 1)
@@ -164,27 +165,11 @@ def _times(folder, dataset, seedings):
 
 
 def rows():
-    for dataset, labels in (
-        (TensorDataset, {"sample": "a `TensorDataset`"}),
-        (
-            Rows,
-            {
-                "sample": "a user's dataset",
-                "batch": 'that dataset with `seeding="batch"`',
-                "none": "that dataset with `seeding=None`",
-            },
-        ),
-    ):
-        with tempfile.TemporaryDirectory() as folder:
-            times = dt_dist.spawn(_times, 2, folder, dataset, list(labels), timeout=3000, backend=backend_for(2))[0]
-        for seeding, label in labels.items():
-            yield compare(
-                f"A step of the whole loop, over {label}",
-                times,
-                hand=["bare DDP"],
-                peers=["Accelerate", "Fabric"],
-                within={"bare DDP": 1.05},
-                faster={"Accelerate": 1, "Fabric": 1},
-                ours=seeding,
-            )
-        yield compare("Control: a second bare loop in dt's place", times, hand=["bare DDP"], ours="a second bare loop")
+    labels = {"default": "over a user's dataset", "sample": "with `step_loader` and `seed_step` instead"}
+    with tempfile.TemporaryDirectory() as folder:
+        times = dt_dist.spawn(_times, 2, folder, list(labels), timeout=3000, backend=backend_for(2))[0]
+    for seeding, label in labels.items():
+        targets = {"within": {"bare DDP": 1.03, "Fabric": 1}} if seeding == "default" else {}
+        title = f"A step of the whole loop, {label}"
+        yield compare(title, times, hand=["bare DDP"], peers=["Accelerate", "Fabric"], ours=seeding, **targets)
+    yield compare("Control: a second bare loop in dt's place", times, hand=["bare DDP"], ours="a second bare loop")

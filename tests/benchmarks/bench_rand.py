@@ -49,7 +49,7 @@ def _resumed_at_90_percent():
     data = Rows(torch.zeros(1_000_000, 1))
     position = 9 * len(data) // 64 // 10
     first = (
-        dt_rand.ResumableLoader(DataLoader(range(len(data)), 64, shuffle=True), seed=0),
+        dt_rand.ResumableLoader(_shuffled(DataLoader, data)),
         StatefulDataLoader(range(len(data)), 64, shuffle=True),
     )
     passes = [iter(loader) for loader in first]
@@ -62,7 +62,7 @@ def _resumed_at_90_percent():
         return next(iter(loader))
 
     cases = {
-        "ours": lambda: resumed(dt_rand.ResumableLoader(_shuffled(DataLoader, data), seed=0), our_state),
+        "ours": lambda: resumed(dt_rand.ResumableLoader(_shuffled(DataLoader, data)), our_state),
         "Accelerate": lambda: next(iter(skip_first_batches(_shuffled(DataLoader, data), position))),
         "torchdata": lambda: resumed(_shuffled(StatefulDataLoader, data), their_state),
     }
@@ -81,7 +81,7 @@ def _data_rows():
     data = Rows(torch.zeros(40_000, 8))
     for size in (32, 8):
         plain = DataLoader(data, size, shuffle=True)
-        ours = dt_rand.ResumableLoader(plain, seed=0)
+        ours = dt_rand.ResumableLoader(plain)
         times = interleave({"ours": partial(list, ours), "plain": partial(list, plain)}, 7)
         added = statistics.median(a - b for a, b in zip(times["ours"], times["plain"], strict=True)) / len(data)
         yield bound(f"`ResumableLoader` over its loader, per sample in batches of {size}", added * 1e6, 25, "µs")

@@ -61,21 +61,20 @@ def exact_values():
     return values
 
 
-def data_values():
-    sources = {"b": range(100, 2100), "a": range(5), "c": range(10, 20)}
-    mixture = dt_rand.Mixture(sources, {0: {"a": 1, "b": 0.3}, 7: {"a": 1, "b": 2, "c": 4}})
-    batches = dt_rand.step_loader(mixture, {0: 3, 5: 12}, seed=1, start_step=10**9, with_index=True)
-    values = {"mixture": [part.tolist() for part in next(iter(batches))]}
+def epoch_loaders():
     keys = torch.utils.data.BatchSampler(_DrawnKeys(), 1, drop_last=False)
     loaders = {
         "map": DataLoader(_Draws(), batch_sampler=keys, collate_fn=list),
         "stream": DataLoader(_DrawsStream(), collate_fn=list),
     }
-    for name, loader in loaders.items():
-        resumable = dt_rand.ResumableLoader(loader, seed=1)
-        list(resumable)
-        values[name] = [[batch, resumable.state_dict()] for batch in resumable]
-    return values
+    return {name: dt_rand.ResumableLoader(loader, seed=1) for name, loader in loaders.items()}
+
+
+def mixture_values():
+    sources = {"b": range(100, 2100), "a": range(5), "c": range(10, 20)}
+    mixture = dt_rand.Mixture(sources, {0: {"a": 1, "b": 0.3}, 7: {"a": 1, "b": 2, "c": 4}})
+    batches = dt_rand.step_loader(mixture, {0: 3, 5: 12}, seed=1, start_step=10**9, with_index=True)
+    return [part.tolist() for part in next(iter(batches))]
 
 
 def normal_values(dtype):
@@ -91,8 +90,19 @@ def test_exact_values(golden):
     assert exact_values() == golden["exact"]
 
 
-def test_mixtures_and_epoch_loaders():
-    assert data_values() == json.loads(GOLDEN.with_name("data-v1.json").read_text())
+def test_mixtures():
+    assert mixture_values() == json.loads(GOLDEN.with_name("data-v1.json").read_text())["mixture"]
+
+
+@pytest.mark.parametrize("name", ["map", "stream"])
+def test_epoch_loaders_and_their_stored_states(name):
+    batches, states = zip(*json.loads(GOLDEN.with_name("data-v1.json").read_text())[name], strict=True)
+    loader = epoch_loaders()[name]
+    list(loader)
+    assert tuple(loader) == batches
+    for position, state in enumerate(states, 1):
+        (loader := epoch_loaders()[name]).load_state_dict(state)
+        assert tuple(loader) == batches[position:]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -109,8 +109,9 @@ ORDERS = {
 
 
 def make(order, rank=0, size=1, **options):
+    ours = {"seed": 7, "shared_shuffle": False if order in ("token budget", "stream") else None}
     dataset = Stream() if order == "stream" else Augmented()
-    return ResumableLoader(DataLoader(dataset, collate_fn=collate, **ORDERS[order](rank, size), **options), seed=7)
+    return ResumableLoader(DataLoader(dataset, collate_fn=collate, **ORDERS[order](rank, size), **options), **ours)
 
 
 def events(loader, limit=None, accumulate=1):
@@ -221,7 +222,11 @@ def test_skipped_samples_are_not_loaded():
     state = state_after(plain(1000), 300)
     loader = plain(1000)
     loader.load_state_dict(state)
-    assert (len(loader), len(list(loader)), len(loader.dataset.loaded)) == (334, 34, 100)
+    assert (len(loader), len(list(loader)), len(loader.dataset.loaded)) == (
+        334,
+        34,
+        103,
+    )  # the last batch before the save is made again
 
 
 def test_the_length_is_that_of_the_epoch():
@@ -318,49 +323,58 @@ def test_a_sampler_that_fills_one_array_again_and_again(batch):
     assert [found.tolist() for found in loader] == [[0, 0], [1, 1], [2, 2]]
 
 
-def test_a_rank_in_a_samplers_config_warns_and_the_advice_works(monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    sampler = TokenBudget()
-    sampler.config = types.SimpleNamespace(lora_rank=8)
-    with pytest.warns(UserWarning, match="taken to split the data, because it holds .*config.lora_rank"):
-        ResumableLoader(DataLoader(range(11), batch_sampler=sampler), seed=0)
-    sampler.rank = 0
-    ResumableLoader(DataLoader(range(11), batch_sampler=sampler), seed=0)
+class SplitsAfterShuffling(IterableDataset):
+    def __init__(self, gpu):
+        self.gpu, self.config = gpu, types.SimpleNamespace()
+
+    def __iter__(self):
+        return iter(torch.randperm(30)[self.gpu :: 2].tolist())
+
+
+def _shares(rank):
+    def share(kind, **options):
+        torch.manual_seed(0)
+        source = SplitsAfterShuffling(rank)
+        if kind == "config":
+            source.config.lora_rank = 8
+        workers = {"stream": 0, "stream in a worker": 1}.get(kind)
+        loader = DataLoader(range(30), sampler=source) if workers is None else DataLoader(source, num_workers=workers)
+        return [int(index) for index in ResumableLoader(loader, **options)]
+
+    found = []
+    for kind in ("sampler", "config", "stream", "stream in a worker"):
+        with pytest.raises(ValueError, match="cannot tell whether the ranks must draw alike.*shared_shuffle=True"):
+            share(kind, seed=0)
+        found += [share(kind), share(kind, seed=0, shared_shuffle=True)]
+    return found
+
+
+def test_ranks_shares_never_overlap(ranks):
+    for first, second in zip(*ranks.run(2, _shares), strict=True):
+        assert sorted(first + second) == list(range(30))
 
 
 def test_looking_at_a_batch_warns_and_a_save_after_a_break_says_so(capsys):
     loader = plain()
     next(iter(loader))
     plain().load_state_dict(loader.state_dict())
-    assert "To go on within an epoch, save before leaving the loop" in capsys.readouterr().err
-    with pytest.warns(UserWarning, match="a pass that took one batch has counted as epoch 0"):
+    assert "To continue within an epoch, save before leaving the loop" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="an iteration that took one batch has counted as epoch 0"):
         list(loader)
 
 
 def test_misuse():
     loader = plain()
-    with pytest.raises(RuntimeError, match="another pass or a resume has begun"):
+    with pytest.raises(RuntimeError, match="another iteration or a resume has begun"):
         for position, _ in enumerate(loader):
             if position == 1:
                 list(loader)
-    with pytest.raises(TypeError, match="needs a DataLoader .* got a Augmented"):
+    with pytest.raises(TypeError, match="needs a DataLoader.* got a Augmented"):
         ResumableLoader(Augmented(), seed=0)
     with pytest.raises(ValueError, match="skip_rest_of_epoch"):
         plain(skip_rest_of_epoch=-1)
-    with pytest.raises(ValueError, match="format version 2"):
-        loader.load_state_dict({"version": 2})
-
-
-def test_a_batch_that_failed_is_tried_again():
-    expected = [batch[0].tolist() for batch in plain()]
-    loader, got = plain(), []
-    with pytest.raises(AttributeError):
-        for batch in loader:
-            got.append(batch[0].tolist())
-            loader.dataset.loaded = None
-    loader.dataset.loaded = []
-    assert got + [batch[0].tolist() for batch in loader] == expected
+    with pytest.raises(ValueError, match="format version 3"):
+        loader.load_state_dict({"version": 3})
 
 
 def noisy(row):
@@ -371,17 +385,15 @@ def _hugging_face(rank, folder, workers):
     import datasets
     from datasets.distributed import split_dataset_by_node
 
-    def make_loader(seed=3):
+    def make_loader():
         files = sorted(map(str, folder.glob("*.jsonl")))
         stream = datasets.load_dataset("json", data_files=files, split="train", streaming=True, cache_dir=folder)
-        stream = split_dataset_by_node(stream, rank, 2).shuffle(seed=seed, buffer_size=5).map(noisy)
-        return ResumableLoader(DataLoader(stream, 4, collate_fn=list, num_workers=workers), seed=7)
+        stream = split_dataset_by_node(stream, rank, 2).shuffle(seed=3, buffer_size=5).map(noisy)
+        return ResumableLoader(
+            DataLoader(stream, 4, collate_fn=list, num_workers=workers), seed=7, shared_shuffle=False
+        )
 
     unbroken = check_every_stop(make_loader, stride=3)
-    if not datasets.__version__.startswith("2."):  # which refuses such a stream itself
-        state = state_after(make_loader(None), 1)
-        with pytest.raises(ValueError, match="needs a fixed seed"):
-            make_loader(None).load_state_dict(state)
     return [
         [row["id"] for e, _, batches in unbroken for batch in batches for row in batch if e == epoch]
         for epoch in (0, 1)

@@ -103,6 +103,7 @@ def test_only_the_current_device_is_touched(monkeypatch):
         __name__ = "torch.cuda"
         generator = torch.Generator()
         get_rng_state, set_rng_state, manual_seed = generator.get_state, generator.set_state, generator.manual_seed
+        synchronize = staticmethod(lambda: None)
 
     monkeypatch.setattr(_streams, "accelerator", OneDevice)
     dt_rand.seed_step(0, 5)

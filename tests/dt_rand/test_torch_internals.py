@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from dt_rand._common import torch_internals
 from dt_rand._common.torch_internals import is_in_bad_fork
 
 
@@ -11,3 +12,17 @@ def test_an_accelerator_can_tell_of_a_fork(accelerator, monkeypatch):
     assert not is_in_bad_fork(accelerator)
     monkeypatch.setattr(accelerator, "_is_in_bad_fork", lambda: True)
     assert is_in_bad_fork(accelerator)
+
+
+def test_the_write_count():
+    before = torch_internals.write_count(tensor := torch.zeros(1))
+    assert torch_internals.write_count(tensor.add_(1)) == before + 1
+
+
+def test_a_wrapped_exception():
+    try:
+        raise OSError("truncated")
+    except OSError:
+        wrapped = torch_internals.wrap_exception("in a worker")
+    with pytest.raises(OSError, match="(?s)in a worker.*truncated"):
+        wrapped.reraise()

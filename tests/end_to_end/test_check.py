@@ -10,6 +10,7 @@ EXAMPLES = {
     "train_epochs.py": ["{out}"],
     "train_mixture.py": ["{out}"],
     "train_fsdp.py": ["{out}", "30"],
+    "train_ppo.py": ["{out}", "4"],
 }
 
 

@@ -1,5 +1,6 @@
 """The examples with an epoch loop and a mixture, and a tensor-parallel model: killed and resumed equals unbroken."""
 
+import itertools
 import os
 import runpy
 import signal
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import dt_ckpt
 import dt_dist
@@ -17,18 +19,18 @@ import dt_rand
 from dt_ckpt._files.inspection import differences
 
 from ..programs import ROOT
-from ..ranks import device, patch
+from ..ranks import device
 
 
 def _example(rank, name, out, kill_at):
-    seed_step = dt_rand.seed_step
+    found = dt_ckpt.latest(out)
+    steps = itertools.count(found.step if found else 0)
 
-    def at_each_step(seed, step):
-        if step == kill_at and rank == 0:
+    def at_each_step(*args):
+        if next(steps) == kill_at and rank == 0:
             os.kill(os.getpid(), signal.SIGKILL)
-        seed_step(seed, step)
 
-    patch(dt_rand, "seed_step", at_each_step)
+    register_optimizer_step_pre_hook(at_each_step)
     sys.argv = [name, str(out)]
     runpy.run_path(str(ROOT / "docs" / "examples" / name), run_name="__main__")
 

@@ -84,14 +84,14 @@ def _tutorial_step(rank, code, folder):
 
 @pytest.mark.parametrize(
     ("number", "start", "steps", "is_exact"),
-    [(0, 0, 50, True), (1, 25, 55, False), (2, 25, 50, False), (3, 25, 50, True), (4, 25, 50, True)],
+    [(0, 0, 50, True), (1, 25, 55, False), (2, 25, 50, True), (3, 25, 50, True)],
 )
 def test_the_tutorial_does_what_it_says(ranks, tmp_path, number, start, steps, is_exact):
     def train(name, kill_at=None):
-        arguments = 2 if number == 4 else 1, _tutorial_step, blocks(TUTORIAL)[number], tmp_path / name
+        arguments = 2 if number == 3 else 1, _tutorial_step, blocks(TUTORIAL)[number], tmp_path / name
         first = ranks.over_gloo().outcomes(*arguments, group=False, env=lambda _: {"KILL_AT": kill_at})[0]
         assert first.status == (-signal.SIGKILL if kill_at else 0), first
-        if number == 4 and not kill_at:  # the helper may not have passed all on yet
+        if number == 3 and not kill_at:  # the helper may not have passed all on yet
             wait_until(lambda: "weights" in (tmp_path / name / "rank0.log").read_text())
             return (tmp_path / name / "rank0.log").read_text().splitlines()[-2:]
         return first.output.splitlines()
@@ -102,11 +102,14 @@ def test_the_tutorial_does_what_it_says(ranks, tmp_path, number, start, steps, i
     assert resumed[0] == f"starting at step {start}"
     assert resumed[1].startswith(f"{steps} steps")
     assert (resumed[1] == unbroken[1]) == is_exact
+    if number in (1, 2):
+        bare = ranks.over_gloo().outcomes(1, _tutorial_step, blocks(TUTORIAL)[0], tmp_path, group=False)[0]
+        assert bare.output.splitlines() == unbroken
 
 
 def test_the_check_says_what_the_tutorial_claims(ranks, monkeypatch, tmp_path):
-    before, after = (script(tmp_path, blocks(TUTORIAL)[number], f"train{number}.py") for number in (2, 3))
-    assert (
-        check_forked(ranks, monkeypatch, [before, "{out}"])[0]["suspects"][0]["name"] == "torch's global random stream"
-    )
-    assert check_forked(ranks, monkeypatch, [after, "{out}"])[1].startswith("The resume is exact")
+    whole = blocks(TUTORIAL)[2]
+    right = script(tmp_path, whole, "right.py")
+    forgetful = script(tmp_path, whole.replace('"optimizer": optimizer, ', ""), "forgetful.py")
+    assert check_forked(ranks, monkeypatch, [right, "{out}"])[0]["verdict"] == "exact"
+    assert check_forked(ranks, monkeypatch, [forgetful, "{out}"])[0]["suspects"][0]["name"].startswith("optimizer")

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import random
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.nn.utils import prune
 
 import dt_ckpt
 from dt_ckpt import Checkpointer
@@ -360,3 +362,100 @@ def test_an_object_of_another_librarys_class_that_the_run_has_made(tmp_path):
     with torch.serialization.safe_globals([SpecifierSet]):
         resume(tmp_path, {"made": (again := [])})
     assert again == made
+
+
+class Trainer:
+    def __init__(self):
+        self.loader = torch.utils.data.DataLoader(range(6), 6, shuffle=True, generator=torch.Generator().manual_seed(1))
+        self.sobol = torch.quasirandom.SobolEngine(1)
+        self.sample = functools.partial(nn.functional.gumbel_softmax, tau=1)
+
+
+def test_a_loaders_generator_and_a_sobol_engine_inside_an_object(tmp_path):
+    def build():
+        trainer = Trainer()
+        state = {"trainer": trainer, "config": {"loss": nn.functional.mse_loss}}
+        return state, lambda step: ([batch.tolist() for batch in trainer.loader], trainer.sobol.draw().item())
+
+    assert_exact(tmp_path, build)
+
+
+@pytest.mark.parametrize(
+    ("name", "new"),
+    [
+        ("loader", torch.utils.data.DataLoader(range(6))),
+        ("sample", functools.partial(nn.functional.gumbel_softmax, tau=2)),
+    ],
+)
+def test_a_loader_or_a_bound_argument_that_the_run_has_exchanged(tmp_path, name, new):
+    trainer = Trainer()
+    save(tmp_path, {"trainer": trainer}, lambda: setattr(trainer, name, new))
+    with pytest.raises(ValueError, match=rf"allow_missing=\['trainer.{name}'\]"):
+        resume(tmp_path, {"trainer": Trainer()})
+    assert resume(tmp_path, {"trainer": Trainer()}, allow_missing=f"trainer.{name}") == 1
+
+
+def test_an_iterator_within_a_modules_attribute(tmp_path):
+    model = constant_layer(1)
+    model.data = {"train": iter(torch.utils.data.DataLoader(range(3)))}
+    with pytest.raises(TypeError, match="'model.data.train': the position of this .* cannot be read"):
+        Checkpointer(tmp_path, {"model": model})
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_teacher_in_eval_is_validating_only_along_with_the_student(tmp_path, validates):
+    def build():
+        student = constant_layer(1)
+        return {"student": student, "teacher": constant_layer(1), "optimizer": optim.SGD(student.parameters())}
+
+    state = build()
+    save(tmp_path, state, lambda: (state["teacher"].eval(), state["student"].train(not validates)))
+    resume(tmp_path, fresh := build())
+    assert (fresh["student"].training, fresh["teacher"].training) == (True, validates)
+
+
+def _prune(state):
+    prune.l1_unstructured(state["model"][0], "weight", 0.5)
+
+
+def _new_head(state):
+    state["model"][0] = nn.Linear(2, 2)
+
+
+def _new_lambda(state):
+    state["schedule"] = optim.lr_scheduler.LambdaLR(state["optimizer"], lambda step: 1 / (1 + step))
+
+
+@pytest.mark.parametrize("change", [_prune, _new_head, _new_lambda, lambda state: setattr(state["model"], "act", abs)])
+def test_other_changes_that_have_to_be_made_again_before_the_resume(tmp_path, change):
+    def build():
+        model = nn.Sequential(nn.Linear(2, 2))
+        model.act, optimizer = None, optim.SGD(model.parameters())
+        return {
+            "model": model,
+            "optimizer": optimizer,
+            "schedule": optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1),
+        }
+
+    state = build()
+    save(tmp_path, state, lambda: change(state))
+    with pytest.raises(ValueError, match=r"before resume\(\)"):
+        resume(tmp_path, fresh := build())
+    change(fresh)
+    assert resume(tmp_path, fresh) == 1
+
+
+def test_a_rollback_past_a_change_of_structure(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2))
+    model.register_buffer("bank", torch.zeros(1))
+    model.act, weight = torch.relu, model[0].weight
+    with Checkpointer(tmp_path, {"model": model}) as ckpt:
+        ckpt.save(ckpt.resume() + 1)
+        model.double().append(nn.ReLU())
+        model.bank, model.act = torch.ones(3), torch.tanh
+        with pytest.raises(ValueError, match="added, exchanged or removed the layer 'model.1'. Undo that first"):
+            ckpt.resume(1)
+        del model[1]
+        ckpt.resume(1)
+    assert (model[0].weight is weight, weight.dtype) == (True, torch.float32)
+    assert (model.bank.tolist(), model.act) == ([0], torch.relu)

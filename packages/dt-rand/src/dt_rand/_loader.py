@@ -9,15 +9,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
 from ._batches import BatchDataset, BatchRequest, CpuLoader, MapDataset, fetch_samples, unchanged
-from ._common.checks import whole_number
+from ._common.checks import check_version, whole_number
 from ._derive import derive_seed, derive_words
-from ._mixture import MixedStream, Mixture
+from ._generators import Generators, reseed
+from ._mixture import MixedStream, Mixture, source_length
 from ._order import DataOrder, PermutedStream
 from ._stages import BatchSizes
-from ._streams import cpu_streams_kept, reseed_cpu
+from ._streams import reseed_cpu
 
 _ORDER_OPTIONS = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator")
 
@@ -37,7 +38,7 @@ class _StepCounter:
         return map(_Step, itertools.count(self.start))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _BatchMaker:
     """Loads, seeds and collates one step's batch, in a worker if there are any."""
 
@@ -45,6 +46,7 @@ class _BatchMaker:
     seeding: Literal["sample", "batch"] | None
     collate: Callable[[Any], object]
     with_index: bool
+    generators: Generators | None = None  # looked for after a worker_init_fn has run
 
     def make(self, dataset: MapDataset, request: _Step) -> object:
         step = request.number
@@ -53,23 +55,33 @@ class _BatchMaker:
         if self.seeding is None or draws_nothing:
             batch = self.collate(fetch_samples(dataset, indices))
         else:
-            with cpu_streams_kept():
-                batch = self._make_seeded(dataset, step, indices)
+            generators = self.generators = self.generators or Generators(
+                {"dataset": dataset, "collate_fn": self.collate}
+            )
+            batch = generators.make_seeded(functools.partial(self._make_seeded, dataset, step, indices, generators))
         if self.with_index:
             return torch.tensor(indices, device="cpu"), batch
         return batch
 
-    def _make_seeded(self, dataset: MapDataset, step: int, indices: list[int]) -> object:
-        seed, rank = self.order.seed, self.order.rank
+    def _make_seeded(self, dataset: MapDataset, step: int, indices: list[int], generators: Generators) -> object:
+        seed, rank, held = self.order.seed, self.order.rank, generators.held()
+
+        def reseed_held(*keys: int | str) -> None:
+            for path, generator in held.items():
+                reseed(generator, seed, *keys, path)
+
         if self.seeding == "sample":
             samples = []
             for position, index in zip(self.order.positions(step), indices, strict=True):
                 reseed_cpu(_sample_words(seed, position >> 32), position)
+                reseed_held("sample", position)
                 samples.append(dataset[index])
         else:
             reseed_cpu(derive_words(seed, "batch", rank, step >> 32), step)
+            reseed_held("batch", rank, step)
             samples = fetch_samples(dataset, indices)
         reseed_cpu(derive_words(seed, "collate", rank, step >> 32), step)
+        reseed_held("collate", rank, step)
         return self.collate(samples)
 
 
@@ -87,6 +99,67 @@ def _only_tensors(dataset: object) -> bool:
     return type(dataset) is torch.Tensor
 
 
+class StepLoader(CpuLoader):
+    """What ``step_loader`` returns. Its state is the step of the next batch, which is the same on all ranks."""
+
+    sampler: _StepCounter
+
+    def __init__(
+        self, dataset: Any, maker: _BatchMaker, describe: Callable[[int], dict[str, int]], **options: Any
+    ) -> None:
+        super().__init__(
+            BatchDataset(dataset, maker.make),  # type: ignore[arg-type]
+            batch_size=None,
+            collate_fn=unchanged,
+            # Without a generator of its own, iter(loader) draws the workers' base seed from the global one.
+            generator=torch.Generator(),
+            **options,
+        )
+        self._order, self._describe = maker.order, describe
+        self._start_at(self.sampler.start)
+
+    def _start_at(self, step: int) -> None:
+        self.sampler.start = self._next_step = step
+        self.generator.manual_seed(derive_seed(self._order.seed, "workers", self._order.rank, step))
+
+    def __iter__(self) -> Any:
+        self._next_step = self.sampler.start
+        return map(self._take, itertools.repeat(super().__iter__()))  # unlike a generator, it survives an exception
+
+    def _take(self, batches: Iterator[object]) -> object:
+        self._next_step += 1
+        return next(batches)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step of the next batch, and what has decided the batches before it."""
+        return {"version": 1, "step": self._next_step, "settings": self._describe(self._next_step)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Start at that step. Call it before ``iter``."""
+        check_version("step_loader", state, version=1, package="dt-rand")
+        step, now = state["step"], self._describe(state["step"])
+        for name, was in state["settings"].items():
+            if now.get(name) != was:
+                raise ValueError(
+                    f"step_loader cannot continue at step {step}: {name} was {was} and is now {now.get(name)}. Give a "
+                    f"new batch size or weights by their first step, as in {{0: old, {step}: new}}, and add new data "
+                    "as a source of a Mixture. Or accept another order: take the loader out of the state, and pass "
+                    "start_step= to it and allow_unexpected= to resume()."
+                )
+        self._start_at(step)
+
+
+def _describe(dataset: Any, sizes: BatchSizes, seed: int, step: int) -> dict[str, int]:
+    """All that the batches before a step depend on."""
+    settings = {"the seed": seed, "the number of samples so far": sizes.positions(step).start}
+    if not isinstance(dataset, Mixture):
+        return settings | {"len(dataset)": len(dataset)}
+    for name, count in dataset.counts(step, sizes.by_step).items():
+        if count:
+            settings |= {f"the count of {name!r}": count, f"the length of {name!r}": source_length(dataset, name)}
+    return settings
+
+
 def step_loader(
     dataset: Any,
     global_batch_size: int | Mapping[int, int],
@@ -98,16 +171,20 @@ def step_loader(
     rank: int | None = None,
     world_size: int | None = None,
     **loader_kwargs: Any,
-) -> DataLoader[Any]:
-    """An endless ``DataLoader`` that starts at ``start_step``, with nothing to save and nothing to replay.
+) -> StepLoader:
+    """An endless ``DataLoader`` whose batches are a function of the seed and the step, so nothing is replayed.
+
+    Put it in a checkpoint's state, or pass ``start_step``. In the state, it refuses another dataset length, seed or
+    batch size.
 
     Args:
         dataset: Has ``len`` and takes an index, or is a ``Mixture``.
         global_batch_size: Samples per step over all ranks, or such numbers by their first step.
         seed: With the step, it decides the batch.
         start_step: The step of the first batch.
-        seeding: ``"sample"`` seeds the global CPU streams for each sample, so augmentation is the same at any world
-            size. ``"batch"`` seeds once per step and rank and uses ``__getitems__``. None seeds nothing.
+        seeding: ``"sample"`` seeds the global CPU generators and the dataset's own for each sample, so augmentation is
+            the same at any world size.
+            ``"batch"`` seeds once per step and rank and uses ``__getitems__``. None seeds nothing.
         with_index: Yield ``(indices, batch)``.
         rank: The data-parallel rank, where it is not the job's. Goes with ``world_size``.
         world_size: The number of data-parallel ranks.
@@ -134,6 +211,7 @@ def step_loader(
             "DataLoader in ResumableLoader."
         )
     sizes = BatchSizes(global_batch_size)
+    describe = functools.partial(_describe, dataset, sizes, whole_number("seed", seed))
     if isinstance(dataset, Mixture):
         stream = MixedStream(dataset, sizes, seed)
         dataset = stream.dataset
@@ -142,12 +220,5 @@ def step_loader(
         order = DataOrder(PermutedStream(len(dataset), seed), sizes, seed, rank, world_size)
     start_step = whole_number("start_step", start_step, 0)
     collate = loader_kwargs.pop("collate_fn", None) or default_collate
-    return CpuLoader(
-        BatchDataset(dataset, _BatchMaker(order, seeding, collate, with_index).make),  # type: ignore[arg-type]
-        batch_size=None,
-        sampler=_StepCounter(start_step),
-        collate_fn=unchanged,
-        # Without its own generator, iter(loader) draws the workers' base seed from the global stream.
-        generator=torch.Generator().manual_seed(derive_seed(seed, "workers", order.rank, start_step)),
-        **loader_kwargs,
-    )
+    maker = _BatchMaker(order, seeding, collate, with_index)
+    return StepLoader(dataset, maker, describe, sampler=_StepCounter(start_step), **loader_kwargs)

@@ -178,6 +178,11 @@ def _stage_at(stages: list[_Stage], position: int) -> _Stage:
     return stages[bisect.bisect(stages, position, key=lambda stage: stage.first_position) - 1]
 
 
+def source_length(mixture: Mixture, name: str) -> int:
+    """The number of samples in one source."""
+    return len(mixture._sources[name])
+
+
 class MixedStream:
     """A mixture's stream, as indices into ``dataset``, which is its sources joined."""
 

@@ -1,123 +1,134 @@
-"""Finds what a user's sampler or dataset holds that must be told the epoch, or be seeded."""
+"""Finds the objects that a user's dataset, sampler or ``collate_fn`` holds, by following its references."""
 
 from __future__ import annotations
 
-import copy
+import collections
 import functools
+import gc
+import itertools
 import logging
 import random
-import re
+import sys
 import types
-import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ._common import rank as _rank
-from ._derive import MASK32, derive_seed
-
-Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-
-_DEEPEST = 6  # as in subset.dataset.transform.transforms[0].rng
 _MOST_PARTS = 10_000
-_LONGEST_CONTAINER = 256  # a longer one holds data
-_NOT_PARTS = (type, types.ModuleType, logging.Logger, torch.Tensor, np.ndarray, str, bytes, int, float, type(None))
-_RANK_NAME = re.compile("(^|_)(rank|replicas|world_size|process_index|num_processes|shard_id|num_shards)($|_)")
+_LONGEST_CONTAINER = 256  # a longer one probably holds data, so it is looked at last
+_DATA = (torch.Tensor, np.ndarray, np.generic, str, bytes, int, float, type(None))
+_NOT_PARTS = (*_DATA, types.ModuleType, logging.Logger, types.GeneratorType, types.FrameType, types.CodeType)
+_WITHOUT_GENERATORS = {*sys.stdlib_module_names, "torch", "numpy"}  # packages whose code is not looked into
 
 
-def find_parts(root: object, name: str, *, leave_out: object = None) -> dict[str, object]:
-    """``root`` and the objects in its attributes, by path, outermost first. No property is run."""
-    parts = {name: root}
+class Part(NamedTuple):
+    """One object, and where it was found."""
+
+    value: Any
+    holder: Mapping[Any, object]
+    key: object
+    is_attribute: bool  # whether only attributes and short containers lead to it
+
+    def current(self) -> object:
+        """What is there now, since the user's code may have put another object in its place."""
+        return self.holder.get(self.key) if type(self.holder) is dict else self.value
+
+
+def find_parts(root: object, name: str, *, leave_out: object = None) -> dict[str, Part]:
+    """``root`` and the nearest objects that it refers to, by path. No property is run.
+
+    Attributes come first, and then closures, slots, classes, the globals that its code names, and long containers. A
+    path seeds its generator, so the order is a stored format.
+    """
+    if isinstance(root, types.MethodType) and root.__self__ is not leave_out:
+        root = root.__self__
+    parts = {name: Part(root, {name: root}, name, is_attribute=True)}
     seen = {id(root), id(leave_out)}
-    level = dict(parts)
-    for _ in range(_DEEPEST):
-        inner = {}
-        for path, part in level.items():
-            for key, value in _contents(part).items():
-                if not isinstance(value, _NOT_PARTS) and id(value) not in seen and len(seen) < _MOST_PARTS:
-                    seen.add(id(value))
-                    inner[f"{path}.{key}"] = value
-        parts |= inner
-        level = inner
+
+    def follow(*ways: Callable[[Any], Mapping[Any, object]]) -> None:
+        pending = collections.deque(parts)
+        while pending and len(seen) < _MOST_PARTS:
+            path = pending.popleft()
+            for holder in (way(parts[path].value) for way in ways):
+                for key, value in itertools.islice(holder.items(), _MOST_PARTS):
+                    if not issubclass(type(value), _NOT_PARTS) and id(value) not in seen and len(seen) < _MOST_PARTS:
+                        seen.add(id(value))
+                        parts[f"{path}.{key}"] = Part(value, holder, key, is_attribute=len(ways) == 1)
+                        pending.append(f"{path}.{key}")
+
+    follow(attributes_of)
+    global_rngs = (vars(random)["seed"].__self__, vars(np.random)["rand"].__self__, torch.default_generator)
+    seen.update(map(id, global_rngs))  # which `from random import choice` would lead to
+    follow(attributes_of, _other_references)
+    follow(attributes_of, _other_references, _long_container)
     return parts
 
 
-def _contents(part: object) -> Mapping[Any, object]:
-    if isinstance(part, list | tuple):
+def attributes_of(part: Any) -> Mapping[Any, object]:
+    """An object's attributes, or a short container's items."""
+    kind = type(part)
+    if issubclass(kind, list | tuple):
         return dict(enumerate(part)) if len(part) <= _LONGEST_CONTAINER else {}
-    if isinstance(part, dict):
-        return part if len(part) <= _LONGEST_CONTAINER else {}
-    if isinstance(part, functools.partial):
+    if issubclass(kind, dict):
+        return dict(dict.items(part)) if len(part) <= _LONGEST_CONTAINER else {}
+    if issubclass(kind, functools.partial):
         return {"args": part.args, **part.keywords}
-    return vars(part) if type(part).__dictoffset__ else {}
+    has_attributes = kind.__dictoffset__ and not issubclass(kind, type)
+    return object.__getattribute__(part, "__dict__") if has_attributes else {}
 
 
-def attributes_of_owner(method: object, name: str, *, leave_out: object) -> dict[str, object]:
-    """For a bound method, its object's attributes by path. It goes no deeper, since that may be a whole trainer."""
-    if not isinstance(method, types.MethodType) or method.__self__ is leave_out:
+def _long_container(part: Any) -> Mapping[Any, object]:
+    if not issubclass(type(part), list | tuple | dict | collections.deque):
         return {}
-    return {f"{name}.{key}": value for key, value in _contents(method.__self__).items()}
+    items = dict.items(part) if isinstance(part, dict) else enumerate(part)
+    return dict(itertools.islice(items, _MOST_PARTS))
 
 
-def splits_the_data(parts: Mapping[str, object]) -> bool:
-    """Whether a sampler has an attribute such as ``rank``, and so presumably gives each rank a share."""
-    signs = {
-        f"{path}.{key}": part for path, part in parts.items() for key in _contents(part) if _RANK_NAME.search(str(key))
-    }
-    is_certain = any(isinstance(part, Iterable) and not isinstance(part, Mapping) for part in signs.values())
-    if signs and not is_certain and _rank.world_size() > 1:  # it is only in a config or the like, as lora_rank may be
-        warnings.warn(
-            f"ResumableLoader: the sampler is taken to split the data, because it holds {next(iter(signs))}, and so is "
-            "seeded alike on all ranks. If it does split it, give it an attribute `rank`. If not, all ranks load the "
-            "same batches: have it keep only the settings that it uses.",
-            stacklevel=4,
-        )
-    return bool(signs)
+def _other_references(part: Any) -> Mapping[Any, object]:
+    kind = type(part)
+    if issubclass(kind, type):
+        return {**vars(part), "bases": part.__bases__} if _may_hold_generators(part) else {}
+    if kind is types.FunctionType:
+        named = dict(_named_globals(part)) if _may_hold_generators(part) else {}
+        return {**named, "closure": part.__closure__, "defaults": [part.__defaults__, part.__kwdefaults__]}
+    if issubclass(kind, list | tuple | dict | collections.deque | set | frozenset):
+        return {}
+    references = [] if kind.__dictoffset__ and not hasattr(kind, "__slots__") else gc.get_referents(part)
+    return {"class": kind, **dict(enumerate(references))}  # those of slots, cells and bound methods
 
 
-def generators_among(parts: Mapping[str, object]) -> dict[str, Generator]:
-    """Those on the CPU."""
-    found: dict[str, Generator] = {}
-    for path, part in parts.items():
-        is_on_device = isinstance(part, torch.Generator) and part.device.type != "cpu"
-        if isinstance(part, Generator) and not is_on_device:
-            found[path] = part
-    return found
+def _may_hold_generators(code: type | types.FunctionType) -> bool:
+    return str(code.__module__).partition(".")[0] not in _WITHOUT_GENERATORS
 
 
-def fingerprint(generator: Generator) -> int:
-    """A number that tells how the user has seeded it."""
-    if isinstance(generator, torch.Generator):
-        return generator.initial_seed() & MASK32
-    if isinstance(generator, random.SystemRandom):
-        return 0
-    return int(copy.deepcopy(generator).random() * MASK32)
-
-
-def reseed_generator(generator: Generator, seed: int, *keys: int | str) -> None:
-    """In place, as ``derive_seed`` says."""
-    seed = derive_seed(seed, *keys)
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    else:
-        generator.seed(seed & MASK32)
+def _named_globals(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    """Other modules' functions and classes are left out, or the search would spread over whole libraries."""
+    codes = [function.__code__]
+    for code in codes:  # it grows
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+        for name in code.co_names:
+            value = function.__globals__.get(name)
+            is_code = issubclass(type(value), type | types.FunctionType)
+            if not is_code or value.__module__ == function.__module__:
+                yield name, value
 
 
 def set_epoch(root: object, epoch: int, *, leave_out: object = None) -> None:
-    """Call ``set_epoch`` on a sampler or dataset and on those that it wraps, innermost first."""
+    """Call ``set_epoch`` on a loader, sampler or dataset and on those that it wraps, innermost first."""
     parts = [root]
     seen = {id(None), id(root), id(leave_out)}
     for part in parts:  # it grows
         attributes = vars(part) if type(part).__dictoffset__ else {}
         wrapped = [attributes.get(name) for name in ("sampler", "batch_sampler", "dataset")]
+        wrapped += [value for value in attributes.values() if issubclass(type(value), torch.utils.data.DataLoader)]
         if isinstance(attributes.get("datasets"), list | tuple):
             wrapped += attributes["datasets"]
-        parts += [inner for inner in wrapped if id(inner) not in seen]
-        seen.update(map(id, wrapped))
+        for inner in wrapped:
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                parts.append(inner)
     for part in reversed(parts):
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)

@@ -1,39 +1,50 @@
-"""Exact resume for an epoch loop over the user's own ``DataLoader``."""
+"""Exact resume for an epoch loop over the user's own loader."""
 
 from __future__ import annotations
 
+import gc
+import itertools
 import numbers
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sized
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
-
-from torch.utils.data import DataLoader, IterableDataset
 
 from ._common import rank as _rank
 from ._common.checks import check_version, whole_number
 from ._common.conventions import when_resized
 from ._derive import derive_words
-from ._passes import MapPasses, ReplayError, StreamPasses
+from ._passes.base import Batch, ReplayError, Start
+from ._passes.choice import can_skip, choose_passes, is_stock, refuse_if_accelerate_should_split
+from ._passes.digest import Digest, Witness, are_alike
+from ._passes.memory import Memory, Values
 from ._streams import cpu_streams_kept, reseed_cpu
+
+_VERSION = 2
+_SHARED_SETTINGS = ("seed", "world_size", "batch_size", "num_workers")  # the same on all ranks
 
 
 @when_resized("load rank 0's")
 class ResumableLoader:
-    """Makes each pass over ``loader`` a function of the seed and the epoch, and resumes in the middle of one.
+    """Yields what ``loader`` yields, and resumes in the middle of an epoch. Put it in a checkpoint's state.
 
-    Put it in a checkpoint's state. Each pass is the next epoch, also after a ``break``. It calls ``set_epoch`` on the
-    sampler and the dataset, and seeds them and the collation without changing the global streams.
+    Each iteration over it is the next epoch, also after a ``break``. It calls ``set_epoch`` on the sampler and the
+    dataset. A resume makes the last batch before the save again, and raises if that is not what it was.
 
     Args:
-        loader: A ``DataLoader`` with any sampler or batch sampler, or with an iterable dataset.
-        seed: The same on all ranks.
+        loader: A ``DataLoader``, or any iterable that starts anew each time, such as a prefetcher.
+        seed: Make each epoch a function of this seed and its number, instead of what ``loader`` alone would give. The
+            number of workers may then change. It is the same on all ranks.
         rank: The data-parallel rank, where it is not the job's.
+        shared_shuffle: With ``seed``: whether the sampler or stream shuffles and then takes this rank's share, so that
+            all ranks must draw alike. It is needed only where an error asks for it.
         skip_rest_of_epoch: If the run resumes within this epoch, leave out what remains of it. That is the way on
             when the world size, the batch size or the data has to change.
+        verify: Compare the content of that last batch. Its indices are compared in any case.
 
     >>> from torch.utils.data import DataLoader
-    >>> first, second = (ResumableLoader(DataLoader(range(6), batch_size=2), seed=0) for _ in range(2))
+    >>> first, second = (ResumableLoader(DataLoader(range(6), batch_size=2)) for _ in range(2))
     >>> for batch in first:
     ...     state = first.state_dict()
     ...     break
@@ -43,38 +54,45 @@ class ResumableLoader:
     """
 
     def __init__(
-        self, loader: DataLoader[Any], *, seed: int, rank: int | None = None, skip_rest_of_epoch: int | None = None
+        self,
+        loader: Iterable[Any],
+        *,
+        seed: int | None = None,
+        rank: int | None = None,
+        shared_shuffle: bool | None = None,
+        skip_rest_of_epoch: int | None = None,
+        verify: bool = True,
     ) -> None:
-        if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
-            raise TypeError(
-                f"ResumableLoader needs a DataLoader that iterates as torch's does, got a {type(loader).__name__}. "
-                "Wrap the plain DataLoader, and move its batches to the device in the loop."
-            )
-        if loader.num_workers > 0 and not getattr(loader, "in_order", True):
-            raise ValueError("ResumableLoader: with in_order=False the order depends on timing. Remove it.")
-        self._loader = loader
-        self._seed = whole_number("seed", seed)
+        self._loader: Any = loader
+        self._seed = None if seed is None else whole_number("seed", seed)
+        self._has_own_rank = rank is not None
         data_rank = _rank.rank() if rank is None else whole_number("rank", rank, 0)
-        self._is_stream = isinstance(loader.dataset, IterableDataset)
-        self._passes: MapPasses | StreamPasses
-        if self._is_stream:
-            self._passes = StreamPasses(loader, self._seed, data_rank)
-        else:
-            self._passes = MapPasses(loader, self._seed, data_rank)
+        self._passes = choose_passes(loader, self._seed, data_rank, shared_shuffle)
+        self._memory = Memory(loader, leave_out=loader.dataset if can_skip(loader) else None)
         if skip_rest_of_epoch is not None:
             skip_rest_of_epoch = whole_number("skip_rest_of_epoch", skip_rest_of_epoch, 0)
-        self._skip_rest_of_epoch = skip_rest_of_epoch
+        self._skip_rest_of_epoch, self._verify = skip_rest_of_epoch, verify
+        self._iterator: Callable[[], _Iterator | None] = _no_iterator  # that of the epoch that is under way
+        self._has_looked_for_cycle = False
         self._epoch = 0
-        self._position = 0  # the batches of that epoch that have been handed out
-        self._checksum: int | None = None  # of the last of them, if it was this rank's
-        self._left_after = 0  # the position at which the pass before was given up, if it was
+        self._left_after = 0  # the position at which the epoch before was left, if that was early
+        self._forget_the_epoch()
+
+    def _forget_the_epoch(self) -> None:
+        self._iterator = _no_iterator
+        self._next_batch: Callable[[], Batch] | None = None
+        self._has_begun = False  # in this run or in the saved one
+        self._position = 0  # the batches of the epoch that have been handed out, or have raised
+        self._failed: list[int] = []
+        self._checksum: int | None = None  # of the last batch's indices, if it was this rank's and did not raise
+        self._last_batch: Witness | Digest | None = None
         self._settings: dict[str, int | None] = {}  # that the epoch has begun with
+        self._memory_at_start: Values = {}
         self._is_skipping = False
-        self._open_pass: object = None  # stands for the pass that is under way
 
     @property
     def epoch(self) -> int:
-        """That of the pass that is under way, and else that of the next."""
+        """The current epoch, or the next one between epochs."""
         return self._epoch
 
     @property
@@ -84,142 +102,273 @@ class ResumableLoader:
 
     @property
     def dataset(self) -> Any:
-        """The wrapped loader's."""
+        """The wrapped loader's dataset."""
         return self._loader.dataset
 
     @property
     def sampler(self) -> Any:
-        """The wrapped loader's."""
+        """The wrapped loader's sampler."""
         return self._loader.sampler
 
     @property
-    def batch_size(self) -> int | None:
-        """The wrapped loader's."""
+    def batch_size(self) -> Any:
+        """The wrapped loader's batch size."""
         return self._loader.batch_size
 
     def __len__(self) -> int:
         """The batches in the whole of this epoch."""
-        if self._open_pass is None:
+        if self._seed is None:
+            return len(self._loader)
+        if self._next_batch is None:
             self._passes.set_epoch(self._epoch)
         with cpu_streams_kept():
             reseed_cpu(derive_words(self._seed, "length", self._epoch), 0)
             return len(self._loader)
 
+    # Iterating
+
     def __iter__(self) -> Iterator[Any]:
-        if self._open_pass is not None:
-            self._end_pass(is_complete=False)
+        if not self._has_own_rank:
+            refuse_if_accelerate_should_split(self._loader)
+        if (earlier := self._iterator()) is not None:
+            self._leave(earlier)
         if self._left_after == 1:
             warnings.warn(
-                f"ResumableLoader: a pass that took one batch has counted as epoch {self._epoch - 1}. To look at a "
-                "batch, take it from the DataLoader inside.",
+                f"ResumableLoader: an iteration that took one batch has counted as epoch {self._epoch - 1}. To look at "
+                "a batch, take it from the loader inside.",
                 stacklevel=2,
             )
-        this_pass = self._open_pass = object()
         self._left_after = 0
         try:
-            if not self._is_skipping:
-                yield from self._hand_out(this_pass)
-        except GeneratorExit:
-            if self._open_pass is this_pass:
-                self._end_pass(is_complete=False)
-            raise
-        except BaseException:  # a batch has failed to load, and the next pass tries it again
-            if self._open_pass is this_pass:
-                self._open_pass = None
-            raise
-        self._end_pass(is_complete=True)
-
-    def _hand_out(self, this_pass: object) -> Iterator[Any]:
-        self._passes.set_epoch(self._epoch)
-        self._settings = self._shared_settings() | self._settings_of_this_rank()
-        try:
-            for content, checksum in self._passes.batches(self._epoch, self._position, self._checksum):
-                self._position += 1
-                self._checksum = checksum
-                yield content
-                if self._open_pass is not this_pass:
-                    raise RuntimeError(
-                        "ResumableLoader: another pass or a resume has begun during this pass. Resume before the loop, "
-                        "and give any inner loop a loader of its own."
-                    )
+            self._next_batch = iter(()).__next__ if self._is_skipping else self._begin()
         except ReplayError as error:
-            raise self._cannot_resume(
-                f"{error}. It must depend only on its settings, the epoch and seeded draws"
-            ) from None
+            raise self._cannot_resume(str(error)) from None
+        iterator = _Iterator(self)
+        self._iterator = weakref.ref(iterator)
+        return iterator
 
-    def _end_pass(self, *, is_complete: bool) -> None:
-        self._left_after = 0 if is_complete else self._position
+    def _begin(self) -> Callable[[], Batch]:
+        """Start the epoch, and if it was under way, bring it to its position."""
+        memory = self._memory.changes()
+        if not self._has_begun:
+            self._memory_at_start = memory
+        self._passes.prepare()
+        self._memory.reset(self._memory_at_start)
+        start = Start(self._epoch, self._has_begun, self._position, self._failed, self._checksum is not None)
+        epoch = self._passes.begin(start)
+        if self._has_begun and self._seed is None:
+            self._memory.reset(memory)  # the loop may have changed some of it within the epoch
+        self._has_begun, self._settings = True, self._current_settings()
+        if self._checksum is not None and epoch.previous is not None:
+            self._compare(epoch.previous)
+        return epoch.next_batch
+
+    def _compare(self, again: Batch) -> None:
+        if again.checksum != self._checksum:
+            raise ReplayError(
+                f"the sampler now gives other indices for batch {self._position - 1}. It must depend only on its "
+                "settings, on set_epoch and on generators that it holds"
+            )
+        digest = self._digest()
+        if self._verify and digest is not None and not are_alike(digest, Witness(again.content).digest()):
+            raise ReplayError(
+                f"batch {self._position - 1} is not what it was. Either the data or its code has changed, or it "
+                "depends on the time, on a shuffle or a generator that has no seed, or on earlier epochs other than "
+                "through set_epoch. To continue regardless, pass verify=False to ResumableLoader"
+            )
+
+    def _hand_out(self, iterator: _Iterator) -> object:
+        if self._iterator() is not iterator or self._next_batch is None:
+            raise RuntimeError(
+                "ResumableLoader: another iteration or a resume has begun during this one. Resume before the loop, "
+                "and give any inner loop a loader of its own."
+            )
+        try:
+            batch = self._next_batch()
+        except StopIteration:
+            self._finish(iterator)
+            raise
+        except Exception:
+            self._failed.append(self._position)
+            self._position, self._checksum, self._last_batch = self._position + 1, None, None
+            raise
+        self._position, self._checksum, self._last_batch = self._position + 1, batch.checksum, Witness(batch.content)
+        return batch.content
+
+    def _finish(self, iterator: _Iterator) -> None:
+        self._refuse_cycle()
+        if 0 < self._position == iterator.first_position and not self._is_skipping:
+            _say(
+                f"the save was on the last batch of epoch {self._epoch}, so only the code after its inner loop runs "
+                "now. If that needs a variable from the inner loop, such as the last loss, keep it in the state."
+            )
+        iterator.is_exhausted = True
         self._epoch += 1
-        self._position, self._checksum = 0, None
-        self._is_skipping = False
-        self._open_pass = None
+        self._forget_the_epoch()
 
-    def _shared_settings(self) -> dict[str, int | None]:
-        batch_size = getattr(self._loader.batch_sampler, "batch_size", None)
-        return {
+    def _leave(self, iterator: _Iterator) -> None:
+        """The loop has dropped the iterator, or has asked for another. One that gave nothing is not an epoch."""
+        if 0 < self._position == iterator.first_position:
+            _say(f"the loop took no more batches from epoch {self._epoch}, so epoch {self._epoch + 1} is next.")
+        if self._position:
+            self._epoch, self._left_after = self._epoch + 1, self._position
+        iterator.is_current = False
+        self._forget_the_epoch()
+
+    def _refuse_cycle(self) -> None:
+        iterator = self._iterator()
+        if iterator is None or self._has_looked_for_cycle:  # it takes a walk over all objects
+            return
+        if any(isinstance(holder, itertools.cycle) for holder in gc.get_referrers(iterator)):
+            raise RuntimeError(
+                "ResumableLoader: itertools.cycle repeats the batches that it has seen, which after a resume are only "
+                "the rest of one epoch. Use itertools.chain.from_iterable(itertools.repeat(loader)) instead."
+            )
+        self._has_looked_for_cycle = True
+
+    # Saving and loading
+
+    def _digest(self) -> Digest | None:
+        return self._last_batch.digest() if isinstance(self._last_batch, Witness) else self._last_batch
+
+    def _current_settings(self) -> dict[str, int | None]:
+        loader = self._loader
+        batch_size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+        has_free_workers = self._seed is not None and can_skip(loader)
+        settings = {
             "seed": self._seed,
             "world_size": _rank.world_size(),
             "batch_size": int(batch_size) if isinstance(batch_size, numbers.Integral) else None,
-            "num_workers": self._loader.num_workers if self._is_stream else None,
+            "num_workers": loader.num_workers if is_stock(loader) and not has_free_workers else None,
         }
-
-    def _settings_of_this_rank(self) -> dict[str, int | None]:
-        dataset = self._loader.dataset
-        settings: dict[str, int | None] = {
-            f"generator {path}": seed for path, seed in self._passes.generator_seeds.items()
-        }
-        if isinstance(dataset, Sized) and not self._is_stream:
-            settings["len(dataset)"] = len(dataset)
+        if can_skip(loader) and isinstance(loader.dataset, Sized):
+            settings["len(dataset)"] = len(loader.dataset)
         return settings
-
-    def _refuse_changes(self, settings: Mapping[str, int | None]) -> None:
-        for name, value in settings.items():
-            if self._settings.get(name, value) != value:
-                if name.startswith("generator"):
-                    raise self._cannot_resume(f"the {name} began in another state. It needs a fixed seed")
-                raise self._cannot_resume(f"{name} was {self._settings[name]} and is now {value}")
 
     def _cannot_resume(self, reason: str) -> ValueError:
         return ValueError(
-            f"ResumableLoader cannot go on after batch {self._position} of epoch {self._epoch}: {reason}. Finish the "
-            f"epoch as it began, or pass skip_rest_of_epoch={self._epoch} to ResumableLoader to go on with the next."
+            f"ResumableLoader cannot continue after batch {self._position} of epoch {self._epoch}: {reason}. Finish "
+            f"the epoch as it began, or pass skip_rest_of_epoch={self._epoch} to ResumableLoader to continue with the "
+            "next."
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch, the position, and what the rest of the epoch depends on, as plain values."""
+        """The epoch, the position, and what the next batches depend on, as plain values. Each rank has its own."""
+        self._refuse_cycle()
+        try:
+            passes = self._passes.state(is_within_epoch=self._has_begun and not self._is_skipping)
+        except ReplayError as error:
+            raise ValueError(f"ResumableLoader cannot be saved within an epoch: {error}.") from None
         return {
-            "version": 1,
+            "version": _VERSION,
             "epoch": self._epoch,
+            "has_begun": self._has_begun,
             "position": self._position,
             "left_after": self._left_after,
-            "settings": dict(self._settings) if self._position else {},
+            "settings": dict(self._settings),
             "rank": _rank.rank(),
+            "world_size": _rank.world_size(),
+            "is_seeded": self._seed is not None,
+            "failed": list(self._failed),
             "checksum": self._checksum,
+            "digest": self._digest(),
+            "memory": self._memory.changes(),
+            "memory_at_start": dict(self._memory_at_start),
+            "passes": passes,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next pass go on from there. Rank 0's state serves all ranks."""
-        check_version("ResumableLoader", state, version=1, package="dt-rand")
-        self._open_pass = None
+        """Have the next iteration continue from there. With ``seed``, rank 0's state can serve all ranks."""
+        if state.get("version") == 1:
+            state = _from_version_1(state)
+        check_version("ResumableLoader", state, version=_VERSION, package="dt-rand")
+        is_resized = state["world_size"] != _rank.world_size()
+        is_own = state["rank"] == _rank.rank() and not is_resized
+        if self._seed is None and not is_own and not is_resized:
+            raise ValueError(
+                f"ResumableLoader: rank {_rank.rank()} was given rank {state['rank']}'s state. Each rank must save and "
+                "load its own, as a Checkpointer does."
+            )
+        if (earlier := self._iterator()) is not None:
+            earlier.is_current = False
+        self._forget_the_epoch()
         self._epoch, self._position, self._left_after = state["epoch"], state["position"], state["left_after"]
-        self._settings, self._checksum = dict(state["settings"]), state["checksum"]
-        if state["rank"] != _rank.rank():
-            self._settings = {name: value for name, value in self._settings.items() if name in self._shared_settings()}
-            self._checksum = None
+        self._settings = {
+            name: value for name, value in state["settings"].items() if is_own or name in _SHARED_SETTINGS
+        }
+        self._has_begun = self._position > 0 or (state["has_begun"] and is_own)
         self._is_skipping = self._position > 0 and self._epoch == self._skip_rest_of_epoch
-        if self._position > 0 and not self._is_skipping:
-            self._passes.set_epoch(self._epoch)
-            self._refuse_changes(self._shared_settings() | self._settings_of_this_rank())
+        passes = dict(state["passes"]) if is_own and state["is_seeded"] == (self._seed is not None) else {}
         if self._is_skipping:
-            self._print_on_rank_0(
-                f"skipping epoch {self._epoch} after batch {self._position}, as skip_rest_of_epoch asks."
-            )
+            passes.pop("epoch", None)
+            _say(f"skipping epoch {self._epoch} after batch {self._position}, as skip_rest_of_epoch asks.")
         elif self._left_after:
-            self._print_on_rank_0(
+            _say(
                 f"the loop had left epoch {self._epoch - 1} after batch {self._left_after}, so epoch {self._epoch} is "
-                "next. To go on within an epoch, save before leaving the loop."
+                "next. To continue within an epoch, save before leaving the loop."
             )
+        self._passes.load(passes)
+        if is_own:
+            self._failed, self._checksum, self._last_batch = list(state["failed"]), state["checksum"], state["digest"]
+        if is_own and "memory" in state:
+            self._memory.reset(state["memory"])
+            self._memory_at_start = dict(state["memory_at_start"])
+        elif self._has_begun:
+            self._memory_at_start = self._memory.changes()
+        if self._has_begun and not self._is_skipping:
+            self._refuse_changes()
 
-    def _print_on_rank_0(self, text: str) -> None:
-        if _rank.rank() == 0:
-            print(f"ResumableLoader: {text}", file=sys.stderr)
+    def _refuse_changes(self) -> None:
+        memory = self._memory.changes()
+        self._passes.set_epoch(self._epoch)  # which may set the dataset's length
+        settings = self._current_settings()
+        self._memory.reset(memory)
+        for name, value in settings.items():
+            if self._settings.get(name, value) != value:
+                raise self._cannot_resume(f"{name} was {self._settings[name]} and is now {value}")
+
+
+class _Iterator(Iterator[Any]):
+    """One epoch. It ends when it is exhausted or dropped."""
+
+    def __init__(self, loader: ResumableLoader) -> None:
+        self._loader = loader
+        self.first_position = loader.position
+        self.is_current, self.is_exhausted = True, False
+
+    def __next__(self) -> Any:
+        if self.is_exhausted:
+            raise StopIteration
+        return self._loader._hand_out(self)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __del__(self) -> None:
+        if self.is_current and not self.is_exhausted:
+            self._loader._leave(self)
+
+
+def _no_iterator() -> None:
+    return None
+
+
+def _say(text: str) -> None:
+    if _rank.rank() == 0:
+        print(f"ResumableLoader: {text}", file=sys.stderr)
+
+
+def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    """That version was always seeded, and kept the generators' seeds among the settings."""
+    settings = state["settings"]
+    seeds = {name.removeprefix("generator "): seed for name, seed in settings.items() if name.startswith("generator ")}
+    return {
+        **state,
+        "version": _VERSION,
+        "world_size": settings.get("world_size", _rank.world_size()),
+        "is_seeded": True,
+        "failed": [],
+        "digest": None,
+        "has_begun": state["position"] > 0,
+        "passes": {"seeds": seeds},
+    }

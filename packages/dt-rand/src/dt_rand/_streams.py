@@ -51,7 +51,7 @@ def cpu_streams_kept() -> Iterator[None]:
     """Put the CPU streams back afterwards."""
     python = random.getstate()
     cpu = torch.get_rng_state()
-    numpy = _plain(np.random.get_state(legacy=False))  # NumPy takes a list back much faster than its own array
+    numpy = as_plain_values(np.random.get_state(legacy=False))  # NumPy takes a list back much faster than its own array
     try:
         yield
     finally:
@@ -70,10 +70,10 @@ def state_from_text(text: str) -> torch.Tensor:
     return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
 
 
-def _plain(value: Any) -> Any:
+def as_plain_values(value: Any) -> Any:
     """NumPy's state with lists and Python numbers in place of arrays and NumPy scalars."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: as_plain_values(item) for key, item in value.items()}
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
@@ -96,7 +96,7 @@ class GlobalRNG:
         return {
             "version": 1,
             "python": random.getstate(),
-            "numpy": _plain(np.random.get_state(legacy=False)),
+            "numpy": as_plain_values(np.random.get_state(legacy=False)),
             "torch": state_to_text(torch.get_rng_state()),
             "device": {module.__name__: state_to_text(module.get_rng_state())} if module else {},
         }

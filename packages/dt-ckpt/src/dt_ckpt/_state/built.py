@@ -18,6 +18,7 @@ class BuiltLayer(NamedTuple):
     class_name: str
     training: bool
     hooks: int
+    parameters: frozenset[str]
     buffers: list[str]  # the persistent ones that are not None
     attributes: dict[str, object]  # the values of the constants; ABSENT for the others, which have a BuiltAttribute
 

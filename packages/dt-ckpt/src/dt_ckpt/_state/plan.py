@@ -313,6 +313,12 @@ class Plan:
                 return first
         return self.built_at(path)
 
+    def was_none(self, path: KeyPath) -> bool:
+        """Whether this is the path of a module's attribute that the program has built as None."""
+        prefix, dot, name = str(path[-1]).rpartition(".")
+        layer = self.built.layers.get(path[:-2], {}).get(prefix + dot)
+        return path[-2] == ATTRIBUTES and layer is not None and layer.attributes.get(name, ABSENT) is None
+
     def owner_of(self, view: View) -> Any:
         """The array that is to stand where the owner of a saved view stood."""
         path = view["owner"]

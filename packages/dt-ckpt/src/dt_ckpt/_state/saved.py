@@ -31,6 +31,7 @@ LIST = "list"
 DICT = "dict"
 SET = "set"
 RESOURCE = "resource"
+LOADER = "DataLoader"
 
 Settings = dict[str, str]  # an optimizer's or a scheduler's, as text under names such as "param_groups.0.lr"
 
@@ -41,6 +42,7 @@ class ModuleChanges(TypedDict, total=False):
     training: dict[str, bool]  # the layers whose mode it has changed
     layers: dict[str, str | None]  # the class of each layer that it has added or exchanged; None if it has removed one
     tensors: list[str]  # the parameters and buffers that it has replaced or resized; each has a record
+    parameters: list[str]  # those that it has added to a layer or removed from one
     cleared: list[str]  # the buffers that it has set to None
     unsaved_buffers: list[str]  # which of the saved attributes are non-persistent buffers
     set_up: list[str]  # flags that it has turned on in a layer which has also gained a hook, a function or a resource
@@ -66,6 +68,7 @@ class Record(TypedDict, total=False):
     ddp: list[DdpState]  # for a module: one for each wrapper in it
     parameters: list[str]  # for an optimizer: each parameter's name, or "" for one that is not in the state
     dtypes: list[str]  # for an optimizer: the distinct dtypes of its parameters
+    description: str  # for an object with a state dict that the run has made
     is_callable: bool  # for a resource: whether it is a function or a class
 
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from .._common.torch_internals import write_count
+from .._files.weights import wrapped_module
 
 
 class StepWatcher:
@@ -58,6 +59,21 @@ class StepWatcher:
         used = self._used.get(id(parameter))
         return used is not None and used[0]() is gradient and used[1] == write_count(gradient)
 
-    def is_validating(self, module: nn.Module, layers: Iterable[nn.Module]) -> bool:
-        """Whether all of a module is in ``eval()``, and was not at the last step."""
+    def is_validating(self, module: nn.Module) -> bool:
+        """Whether all of a module is in ``eval()``, and was not at the last step.
+
+        A module that no optimizer trains, such as a teacher, is validating only along with one that is trained.
+        """
+        if not self._has_just_gone_into_eval(module):
+            return False
+        optimizers = filter(None, (reference() for reference, _ in self._hooks.values()))
+        trained = {id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+        modules = [module, *(other for reference in self._modules if (other := reference()) is not None)]
+        in_eval = filter(self._has_just_gone_into_eval, modules)
+        return not trained or any(
+            id(each) in trained for other in in_eval for _, each in nn.Module.named_parameters(other)
+        )
+
+    def _has_just_gone_into_eval(self, module: nn.Module) -> bool:
+        layers = (layer for layer in module.modules() if wrapped_module(layer) is None)  # a wrapper has a mode too
         return id(module) not in self._stepped_in_eval and not any(layer.training for layer in layers)

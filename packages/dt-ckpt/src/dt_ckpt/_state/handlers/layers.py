@@ -103,6 +103,7 @@ def survey(layers: Layers, tensors: Mapping[str, Tensor], path: KeyPath, collect
             class_name=type(layer).__name__,
             training=layer.training,
             hooks=torch_internals.count_hooks(layer),
+            parameters=frozenset(own_parameters(layer)),
             buffers=[name for name, _ in own_buffers(layer).items() if prefix + name in tensors],
             attributes={name: value if is_constant(value) else ABSENT for name, value in _attributes_of(layer).items()},
         )
@@ -122,8 +123,10 @@ def collect_changes(
     """Compare a module with what was built at its origin. If nothing was, all its modes and attributes are stored."""
     origin = record.get("origin", path)
     built = collector.built.layers.get(origin, {})
-    changes = ModuleChanges(training={}, layers={}, tensors=[], cleared=[], unsaved_buffers=[], set_up=[])
-    is_validating = collector.steps.is_validating(module, layers.values())
+    changes = ModuleChanges(
+        training={}, layers={}, tensors=[], parameters=[], cleared=[], unsaved_buffers=[], set_up=[]
+    )
+    is_validating = collector.steps.is_validating(module)
     for prefix, layer in layers.items():
         was = built.get(prefix)
         if not is_validating and (was is None or was.training != layer.training):
@@ -131,6 +134,7 @@ def collect_changes(
         if built and (was is None or (was.module() is not layer and was.class_name != type(layer).__name__)):
             changes["layers"][prefix] = type(layer).__name__
         if was is not None:
+            changes["parameters"] += sorted(prefix + name for name in own_parameters(layer).keys() ^ was.parameters)
             changes["cleared"] += [prefix + name for name in was.buffers if prefix + name not in tensors]
         _collect_attributes(prefix, layers, built, path, origin, record, changes, collector)
     changes["layers"] |= dict.fromkeys(prefix for prefix in built if prefix not in layers)
@@ -258,8 +262,10 @@ def _as_built(item: Item, plan: Plan) -> dict[str, object]:
         key = str(path[-1])
         prefix, name = split(key)
         is_unsaved = path[:-2] == item.path and key not in plan.attributes_of(item.path) and prefix in layers
-        if not is_unsaved or "is_callable" in plan.live.layout.records.get(path, ()) or plan.may_be_missing(path):
+        if not is_unsaved or plan.may_be_missing(path):
             continue
+        if "is_callable" in plan.live.layout.records.get(path, ()) and name not in layers[prefix].attributes:
+            continue  # the module has made it for itself
         built = plan.built.attributes.get((*origin, ATTRIBUTES, key))
         if built is None:
             if key not in plan.live.layout.records[item.path].get("changes", {}).get("set_up", ()):
@@ -279,7 +285,7 @@ def plan_modes(
     module: nn.Module, layers: Layers, changes: ModuleChanges, path: KeyPath, plan: Plan
 ) -> list[Assignment]:
     """The saved modes, and the built ones for the other layers. A module that is validating stays in ``eval()``."""
-    if plan.is_evaluator or (plan.live is not None and plan.watcher.is_validating(module, layers.values())):
+    if plan.is_evaluator or (plan.live is not None and plan.watcher.is_validating(module)):
         return []
     built = plan.built.layers.get(plan.built.origin_of(module, path) or (), {})
     modes = {prefix: layer.training for prefix, layer in built.items()} | changes.get("training", {})

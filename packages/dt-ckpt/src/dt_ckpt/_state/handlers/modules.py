@@ -96,7 +96,8 @@ class ModuleHandler(StatefulHandler):
 
 def _check_layers(layers: Layers, item: Item, plan: Plan) -> None:
     """dt cannot build a layer, so one that the run has added, exchanged or removed must be so before the resume."""
-    for prefix, saved in item.record.get("changes", {}).get("layers", {}).items():
+    changes = item.record.get("changes", ModuleChanges())
+    for prefix, saved in changes.get("layers", {}).items():
         now = type(layers[prefix]).__name__ if prefix in layers else None
         name = name_of((*item.path, prefix.removesuffix(".")))
         if now == saved or (now is None and name in plan.request.allow_unexpected):
@@ -108,13 +109,36 @@ def _check_layers(layers: Layers, item: Item, plan: Plan) -> None:
         else:
             problem = f"replaced the {now} at {name!r} with a {saved}. Replace it"
         raise ValueError(f"after the run began, it has {problem} before resume(); {LATEST_HINT}")
+    for key in changes.get("parameters", []):
+        prefix, name = _layers.split(key)
+        if prefix in layers and (name in torch_internals.own_parameters(layers[prefix])) != (key in item.stored):
+            raise ValueError(
+                f"after the run began, it has {'added' if key in item.stored else 'removed'} the parameter "
+                f"{name_of((*item.path, key))!r}, as pruning does. Do the same before resume(); {LATEST_HINT}"
+            )
+    for prefix in _changes_now(item, plan).get("layers", {}).keys() - changes.get("layers", {}).keys():
+        raise ValueError(
+            f"since that checkpoint, the run has added, exchanged or removed the layer "
+            f"{name_of((*item.path, prefix.removesuffix('.')))!r}. Undo that first, or roll back in a new process."
+        )
+
+
+def _changes_now(item: Item, plan: Plan) -> ModuleChanges:
+    """In a rollback, what the run has done to the module until now."""
+    records = {} if plan.live is None else plan.live.layout.records
+    return records.get(item.path, Record()).get("changes", ModuleChanges())
 
 
 def _plan_tensors(layers: Layers, state: dict[str, object], item: Item, plan: Plan) -> dict[str, Assignment]:
     """The parameters and buffers that the run has replaced or resized, by key. They are put into ``state`` too."""
     changes = item.record.get("changes", ModuleChanges())
     assignments = {}
-    for key in [*changes.get("tensors", []), *changes.get("cleared", [])]:
+    keys = [*changes.get("tensors", []), *changes.get("cleared", [])]
+    later = _changes_now(item, plan)
+    for key in {*later.get("tensors", []), *later.get("cleared", [])}.difference(keys):  # they were as built then
+        plan.add_records({(*item.path, key): Record(origin=(*item.path, key))}, plan.built.descriptions)
+        keys.append(key)
+    for key in keys:
         prefix, name = _layers.split(key)
         if prefix not in layers:
             continue

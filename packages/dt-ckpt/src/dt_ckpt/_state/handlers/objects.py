@@ -17,7 +17,8 @@ from ..saved import ABSENT, DICT, FROZEN, OBJECT, STATEFUL, Record, is_entry, na
 from .base import Handler, saved_class
 
 _POINTER_BYTES = struct.calcsize("P")
-_OTHER_PROCESSES = ("multiprocessing", "subprocess", "socket", "ssl")  # their objects' state is not in this one
+# The state of these modules' objects is not in this process.
+_OTHER_PROCESSES = ("multiprocessing.", "subprocess.", "socket.", "ssl.", "torch.utils.data.dataloader.")
 
 
 def _slots(kind: type) -> dict[str, types.MemberDescriptorType]:
@@ -34,7 +35,7 @@ def is_plain_class(kind: type) -> bool:
     """Whether an object of this class is all attributes. One with fields in C takes more memory than they explain."""
     pointers = len(_slots(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
     is_all_attributes = kind.__basicsize__ == object.__basicsize__ + pointers * _POINTER_BYTES and not kind.__itemsize__
-    return is_all_attributes and str(kind.__module__).partition(".")[0] not in _OTHER_PROCESSES
+    return is_all_attributes and not f"{kind.__module__}.".startswith(_OTHER_PROCESSES)
 
 
 def attributes_of(value: object) -> dict[str, object]:

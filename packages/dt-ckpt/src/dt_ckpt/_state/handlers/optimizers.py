@@ -72,10 +72,16 @@ def check_parameters(optimizer: Optimizer, path: KeyPath, plan: Plan, tensors: M
     except ValueError as error:
         raise ValueError(f"{name!r}: {error}") from None
     names_now = {id(tensor): name for name, tensor in tensors.items()}
+    saved_weights = {id(each) for at, each in plan.module_tensors.items() if plan.saved.value_at(at) is not None}
     saved_names = plan.saved.layout.records.get(path, {}).get("parameters", [])
     indices = [index for group in stored["param_groups"] for index in group["params"]]
     for number, (index, parameter) in enumerate(zip(indices, parameters_of(optimizer), strict=True)):
         was = saved_names[number] if number < len(saved_names) else ""
+        if number < len(saved_names) and not was and id(parameter) in saved_weights & names_now.keys():
+            raise ValueError(
+                f"the run has replaced {names_now[id(parameter)]}, and {name!r} went on with the old tensor. Make that "
+                "change before resume() too, after the optimizer is built."
+            )
         if tensors.get(was, parameter) is not parameter:
             raise ValueError(
                 f"parameter {number} of {name!r} was {was} and is {names_now.get(id(parameter), 'another')} here, so "

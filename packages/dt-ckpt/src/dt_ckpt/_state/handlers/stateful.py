@@ -17,6 +17,7 @@ from ..collect import Collector
 from ..plan import Item, Plan
 from ..saved import ABSENT, RESOURCE, STATEFUL, Record, is_entry, name_of
 from .base import Handler
+from .resources import describe_function
 
 LATEST_HINT = "dt_ckpt.latest(folder) tells the checkpoint's step."
 
@@ -100,6 +101,11 @@ class StatefulHandler(Handler):
     def matches(self, value: object) -> bool:
         return is_stateful(value)
 
+    def describe(self, value: object) -> str:
+        """A scheduler's functions are not in its state dict."""
+        functions = getattr(value, "lr_lambdas", ()) if isinstance(value, LRScheduler) else ()
+        return " of ".join([type(value).__name__, *dict.fromkeys(map(describe_function, functions))])
+
     def state_of(self, value: Any) -> object:
         """What is saved of the object."""
         return value.state_dict()
@@ -107,6 +113,8 @@ class StatefulHandler(Handler):
     def collect(self, value: Any, path: KeyPath, record: Record, collector: Collector) -> object:
         record["kind"], record["class_name"] = STATEFUL, class_name(type(value))
         collector.stateful[path] = value
+        if "origin" not in record:
+            record["description"] = self.describe(value)
         if collector.is_survey:  # to ask can have effects, such as starting a loader's workers
             return None
         state = None
@@ -132,10 +140,10 @@ class StatefulHandler(Handler):
                 f"to load it into. Put one there before resume(); {LATEST_HINT} To drop it, pass "
                 f"resume(allow_unexpected=[{name!r}])."
             )
-        if "class_name" in item.record and saved != type(first).__name__ and not plan.program_changed(path):
+        was, now = item.record.get("description", saved), self.describe(first)
+        if "class_name" in item.record and was != now and not plan.program_changed(path):
             raise ValueError(
-                f"the run has replaced the {type(first).__name__} at {name!r} with a {saved}. Do the same before "
-                f"resume(); {LATEST_HINT}"
+                f"the run has replaced the {now} at {name!r} with a {was}. Do the same before resume(); {LATEST_HINT}"
             )
         if first is not plan.built_before(path):  # it was made for this restore
             return first

@@ -7,6 +7,7 @@ from .base import Handler
 from .constants import ConstantHandler, EnumHandler, FrozenHandler, TupleHandler
 from .containers import DictHandler, ListHandler, SetHandler
 from .generators import GeneratorHandler
+from .loaders import LoaderHandler
 from .modules import ModuleHandler
 from .objects import ObjectHandler
 from .optimizers import OptimizerHandler
@@ -19,6 +20,7 @@ HANDLERS: list[Handler] = [
     ArrayHandler(),
     ModuleHandler(),
     OptimizerHandler(),
+    LoaderHandler(),
     StatefulHandler(),  # schedulers too; what is special about them is in settings.py
     GeneratorHandler(),
     EnumHandler(),

@@ -1,0 +1,144 @@
+"""The generators that a user's dataset, sampler and ``collate_fn`` hold: reading, writing and reseeding them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from ._derive import MASK32, derive_seed
+from ._parts import Part, find_parts
+from ._streams import as_plain_values, state_from_text, state_to_text
+
+T = TypeVar("T")
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+States = dict[str, Any]  # by name. They can be compared, and are made of what JSON holds.
+
+_GLOBALS: dict[str, Generator] = {
+    "Python's": vars(random)["seed"].__self__,
+    "NumPy's": vars(np.random)["rand"].__self__,
+    "torch's": torch.default_generator,
+}
+
+
+def _has_state(value: object) -> bool:
+    return issubclass(type(value), Generator) and not isinstance(value, random.SystemRandom)
+
+
+def _state_of(generator: Generator) -> object:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return as_plain_values(generator.get_state(legacy=False))
+    if isinstance(generator, np.random.Generator):
+        return as_plain_values(generator.bit_generator.state)
+    return state_to_text(generator.get_state())
+
+
+def _set_state(generator: Generator, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        version, words, next_gaussian = state
+        generator.setstate((version, tuple(words), next_gaussian))
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state_from_text(state))
+
+
+def fingerprint(generator: Generator) -> int:
+    """A number that tells how the user has seeded it."""
+    if isinstance(generator, torch.Generator):
+        return generator.initial_seed() & MASK32
+    return int(copy.deepcopy(generator).random() * MASK32)
+
+
+def reseed(generator: Generator, seed: int, *keys: int | str) -> None:
+    """Seed it in place with ``derive_seed(seed, *keys)``."""
+    seed = derive_seed(seed, *keys)
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed & MASK32)
+
+
+class Generators:
+    """The global generators of the CPU, and those that some objects hold, each under its path.
+
+    Args:
+        roots: The objects, by name.
+        leave_out: An object that the search does not enter from another root.
+    """
+
+    def __init__(self, roots: Mapping[str, object], leave_out: object = None) -> None:
+        self._roots, self._leave_out = roots, leave_out
+        self._parts: dict[str, Part] = {}
+        self._globals = dict(_GLOBALS)
+        self._batches, self._next_search = 0, 1
+        self.search()
+
+    def include_device(self) -> None:
+        """Count the current CUDA device's generator among the global ones, if the program has started one."""
+        if torch.cuda.is_initialized():
+            self._globals["the device's"] = torch.cuda.default_generators[torch.cuda.current_device()]
+
+    def search(self) -> bool:
+        """Look for the held generators again. Returns whether there are new ones."""
+        known, self._parts = self._parts, {}
+        for name, root in self._roots.items():
+            parts = find_parts(root, name, leave_out=self._leave_out)
+            self._parts |= {path: part for path, part in parts.items() if _has_state(part.value)}
+        return not self._parts.keys() <= known.keys()
+
+    def count_batch(self) -> bool:
+        """``search`` after batches 1, 4, 16 and so on, since a generator may be made at its first use."""
+        self._batches += 1
+        if self._batches < self._next_search:
+            return False
+        self._next_search *= 4
+        return self.search()
+
+    def held(self) -> dict[str, Any]:
+        """The generators that the objects hold now."""
+        found = {path: part.current() for path, part in self._parts.items()}
+        return {path: generator for path, generator in found.items() if _has_state(generator)}
+
+    def read(self, *, only_held: bool = False) -> States:
+        """The states as they are now."""
+        generators = self.held() if only_held else self._globals | self.held()
+        return {name: _state_of(generator) for name, generator in generators.items()}
+
+    def missing(self, states: Mapping[str, object]) -> States:
+        """Those of these states whose generators do not exist."""
+        if states.keys() - self._globals.keys() - self.held().keys():
+            self.search()
+        return {name: states[name] for name in states.keys() - self._globals.keys() - self.held().keys()}
+
+    def write(self, states: Mapping[str, object]) -> None:
+        """Set the states of those generators that exist."""
+        for name, generator in (self._globals | self.held()).items():
+            if name in states:
+                _set_state(generator, states[name])
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Put all states back afterwards. The loop may draw from one of the held generators too."""
+        states = self.read()
+        try:
+            yield
+        finally:
+            self.write(states)
+
+    def make_seeded(self, make: Callable[[], T]) -> T:
+        """A batch from a function that seeds the generators first. If it has made a new one, it is called again."""
+        with self.kept():
+            batch = make()
+            return make() if self.count_batch() else batch
