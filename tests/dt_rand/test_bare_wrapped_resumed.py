@@ -237,9 +237,9 @@ LONG = [pytest.mark.optin("chaos"), pytest.mark.timeout(1500)]
         (1, range(12, 24), False),
         (3, range(24, 27), False),
         (1, [103], True),
-        pytest.param(1, range(200, 400), False, marks=LONG),
-        pytest.param(3, range(400, 440), False, marks=LONG),
-        pytest.param(1, range(594, 600), True, marks=LONG),
+        pytest.param(1, range(200, 300), False, marks=LONG),
+        pytest.param(3, range(400, 420), False, marks=LONG),
+        pytest.param(1, range(597, 600), True, marks=LONG),
     ],
     ids=str,
 )

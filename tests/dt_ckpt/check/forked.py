@@ -1,37 +1,36 @@
-"""The resume check on ranks from the fork server, since five real starts take a quarter of a minute."""
+"""The resume check on ranks from the fork server, since each real start takes several seconds."""
 
-import json
 import os
 import runpy
 import sys
+import warnings
 
 from dt_ckpt._check import check, probe, report
-from dt_ckpt._check.records import ENVIRONMENT_VARIABLE, Records, RunSettings
+from dt_ckpt._check.records import ENVIRONMENT_VARIABLE
 from dt_ckpt._check.runs import Runner
 
 from ...ranks import patch
 
 
-def _script(rank, words):
-    patch(probe, "_WAIT_TO_BE_KILLED_SECONDS", 0.1)
+def run_script(rank, words, is_checked=True):
+    warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # after a save on an epoch's last batch
     sys.argv = words
     sys.path.insert(0, os.path.dirname(words[0]))
+    if is_checked:
+        patch(probe, "_WAIT_TO_BE_KILLED_SECONDS", 0.05 if os.environ["WORLD_SIZE"] == "1" else 1)
+        probe.install()
     runpy.run_path(words[0], run_name="__main__")
 
 
-def check_forked(ranks, monkeypatch, words, size=1):
+def check_forked(ranks, monkeypatch, words, size=1, **options):
     """The JSON, and the text."""
 
-    def start(self, title, saves):
-        self._starts += 1
-        records = Records(self._scratch / str(self._starts))
-        records.folder.mkdir()
-        self.out.mkdir(exist_ok=True)
-        env = {ENVIRONMENT_VARIABLE: json.dumps(RunSettings(str(self.out), str(records.folder), saves))}
-        for outcome in ranks.outcomes(size, _script, self._command, group=False, env=lambda _: env):
-            assert not outcome.error, outcome.error
-        return records
+    def run(self, words, settings, records):
+        env = {ENVIRONMENT_VARIABLE: settings}
+        outcomes = ranks.outcomes(size, run_script, words, group=False, env=lambda _: env, until_first=True)
+        (self._scratch / "output").write_text("".join(outcome.output + outcome.error for outcome in outcomes))
+        return int(any(outcome.error or outcome.status for outcome in outcomes))
 
-    monkeypatch.setattr(Runner, "start", start)
-    findings = check.check([str(word) for word in words], saves=3, timeout=60)
+    monkeypatch.setattr(Runner, "_run", run)
+    findings = check.check([str(word) for word in words], timeout=60, **options)
     return report.as_json(findings), "\n".join(report.as_lines(findings))

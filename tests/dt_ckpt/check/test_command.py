@@ -10,9 +10,11 @@ import pytest
 import dt_ckpt
 
 from ...programs import Program, python, run, script, torchrun
+from .test_any_script import plain_script
 
 CHECK = [sys.executable, "-m", "dt_ckpt", "check"]
-START = "import sys, time, dt_ckpt; print('last words'); ckpt = dt_ckpt.Checkpointer(sys.argv[1], {}); "
+START = "import sys, time, torch, dt_ckpt; print('last words'); ckpt = dt_ckpt.Checkpointer(sys.argv[1], {}); "
+STEP = "import sys, torch; print('last words'); step = torch.optim.SGD([torch.ones(1)]).step; "
 
 
 @pytest.fixture
@@ -57,13 +59,11 @@ def test_a_vendored_copy_under_torchrun_with_compile_and_workers(tmp_path, scrat
     ("source", "options", "message"),
     [
         ("print('last words'); 1 / 0", [], "failed with status 1"),
-        ("print('last words')", [], "never called Checkpointer.resume()"),
-        (START + "ckpt.resume()", [], "never saved"),
-        (START + "ckpt.resume(); ckpt.save(7)", [], "saved only at step 7. Have it save more often"),
-        ("import time; print('last words'); time.sleep(600)", ["--timeout=3"], "0 of 3 saves after"),
-        (START.replace("sys.argv[1]", "'mine'") + "ckpt.resume()", [], "in mine, which is not under {out}"),
+        ("import time; print('last words'); time.sleep(600)", ["--timeout=2"], "No optimizer step was seen"),
+        (STEP + "step(); step()", [], "No file was saved under {out} in 2 steps"),
+        (START.replace("sys.argv[1]", "'mine'") + "ckpt.resume()", [], "mine, which is not under {out}"),
     ],
-    ids=["crashes", "has no Checkpointer", "never saves", "saves once", "is too slow", "ignores out"],
+    ids=["crashes", "takes no step", "never saves", "ignores out"],
 )
 def test_a_script_that_cannot_be_checked(tmp_path, scratch, source, options, message):
     output = run([*CHECK, *options, "--", sys.executable, "-c", source, "{out}"], status=2, env=scratch, cwd=tmp_path)
@@ -75,7 +75,7 @@ def test_a_script_that_cannot_be_checked(tmp_path, scratch, source, options, mes
 def test_a_script_that_crashes_on_resume_is_not_exact(scratch):
     source = START + "assert ckpt.resume() == 0, 'no way'; ckpt.save(1); ckpt.save(2)"
     output = run([*CHECK, "--", sys.executable, "-c", source, "{out}"], status=1, env=scratch)
-    assert "The run that was to resume at step 1 did not" in output
+    assert "From step 1, it does not continue" in output
     assert "AssertionError: no way" in output
 
 
@@ -110,6 +110,20 @@ def test_under_nohup_it_outlives_the_terminal(tmp_path, scratch):
     assert "got to the end" in run(
         ["nohup", *CHECK, "--", sys.executable, "-c", source, "{out}"], env=scratch, status=2
     )
+
+
+def test_a_script_with_no_dt_under_torchrun_with_the_users_sitecustomize(tmp_path, scratch):
+    script(tmp_path, "import builtins; builtins.MINE = True", "sitecustomize.py")
+    source = plain_script(setup="assert MINE; seen = 0", after="seen += RANK; batch_scale = 1 + seen")
+    command = [*torchrun(2), script(tmp_path, source, "train.py"), "{out}"]
+    env = {**scratch, "PYTHONPATH": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+    options = ["--json", "--resume-with=resume 'two words'", "--resume-at=4", "--ignore=batch_scale"]
+    output = run([*CHECK, *options, "--", *command], status=1, seconds=280, env=env, cwd=tmp_path)
+    found = json.loads(output[output.index("{\n") :])
+    assert "The check needs about" in output
+    assert (found["verdict"], found["resumed_at"]) == ("diverges", [4])
+    assert (found["suspects"][0]["name"], found["suspects"][0]["ranks"]) == ("seen", [1])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["sitecustomize.py", "train.py"]
 
 
 def test_a_normal_run_imports_none_of_it():

@@ -89,14 +89,14 @@ OMISSIONS = {
             "setup": "trainer.ema = torch.optim.swa_utils.AveragedModel(model)",
             "after": "trainer.ema.update_parameters(model)",
         },
-        ("exact", "trainer.ema.n_averaged", IN_MAIN, 'add "trainer.ema" to state'),
+        ("incomplete", "trainer.ema.n_averaged", IN_MAIN, 'add "trainer.ema" to state'),
     ),
     "EMA in a dict, made after the resume": (
         {
             "after_resume": "ema = copy.deepcopy(model.state_dict())",
             "after": "ema = {k: 0.9 * ema[k] + 0.1 * v for k, v in model.state_dict().items()}",
         },
-        ("exact", "ema['first.weight']", IN_MAIN, 'add "ema" to state, and change it in place'),
+        ("incomplete", "ema['first.weight']", IN_MAIN, 'add "ema" to state, and change it in place'),
     ),
     "GradScaler": (
         {
@@ -125,11 +125,11 @@ OMISSIONS = {
     ),
     "global streams": (
         {"seed": "pass", "setup": "total = 0.0", "after_resume": "seed_step(7)", "after": "total += loss.item()"},
-        ("diverges", "torch's global random stream", "the process", "seed_step"),
+        ("diverges", "torch's global random stream", "the process", "call resume() last"),
     ),
     "loader": (
         {"after_resume": "loader = torch.utils.data.DataLoader(data, 4); total = 0.0", "after": "total += loss.item()"},
-        ("diverges", "batch, from loader", IN_MAIN, "start_step"),
+        ("diverges", "batch, from loader", IN_MAIN, "a step_loader in state"),
     ),
     "counter": (
         {"setup": "seen = 0", "before": "batch = batch / (1 + seen)", "after": "seen += 4"},
@@ -170,7 +170,7 @@ OMISSIONS = {
     ),
     "best score": (
         {"setup": "best = 1e9", "after": "best = min(best, loss.item())"},
-        ("exact", "best", IN_MAIN, "keep it in a dict in state"),
+        ("incomplete", "best", IN_MAIN, "keep it in a dict in state"),
     ),
 }
 
@@ -187,7 +187,7 @@ def check(ranks, monkeypatch, tmp_path):
 def test_the_script_itself_is_exact(check):
     found, text = check()
     assert (found["verdict"], found["step"], found["suspects"]) == ("exact", None, [])
-    assert text == "The resume is exact: two unbroken runs and a resumed one agree at steps 3, 6 and 9."
+    assert text.startswith("Resumed from the saves after steps 3 and 18.\nThe resume is exact")
 
 
 @pytest.mark.parametrize("omission", OMISSIONS)
@@ -225,16 +225,29 @@ def test_the_fixes_work(check, edits):
     assert (found["verdict"], found["suspects"]) == ("exact", []), text
 
 
-def test_a_script_that_is_not_deterministic_is_not_blamed_on_the_resume(check):
-    found, text = check(before="batch = batch * random.SystemRandom().random() if step > 3 else batch")
-    assert (found["verdict"], found["step"], found["suspects"]) == ("not deterministic", 6, [])
-    assert "model.first.weight is float32[4, 4] of norm" in text
+NOISY = (
+    "optimizer.zero_grad(); loss.backward(); model.last.bias.grad += random.SystemRandom().random(); optimizer.step()"
+)
+
+
+def test_a_noisy_script_that_forgot_nothing(check):
+    found, text = check(update=NOISY, setup="loss = None")
+    assert (found["verdict"], found["suspects"]) == ("not deterministic", []), text
+    assert "The resume lost nothing" in text
+    assert found["first_difference"].startswith("model.last.bias is float32[1]")
+
+
+@pytest.mark.parametrize("omission", ["scheduler", "EMA", "NumPy generator", "global streams", "loader", "counter"])
+def test_a_noisy_script_is_told_what_it_forgot(check, omission):
+    edits, (_, name, _, _) = OMISSIONS[omission]
+    found, text = check(**edits, update=NOISY)
+    assert (found["verdict"], found["suspects"][0]["name"]) == ("diverges", name), text
 
 
 def test_a_resumed_run_that_does_not_stop_early_as_the_unbroken_one_did(check):
     found, text = check(setup="patience = 7", after_save="patience -= 1\n        if not patience: break")
-    assert (found["verdict"], found["suspects"][0]["name"]) == ("diverges", "patience")
-    assert "it trains on, and the unbroken run has ended after step 6" in found["first_difference"], text
+    assert (found["verdict"], found["suspects"][0]["name"]) == ("diverges", "patience"), text
+    assert "it trains on where the unbroken run has ended" in found["first_difference"], text
 
 
 def test_a_small_difference_within_an_object_that_torch_may_load(check):
@@ -249,3 +262,21 @@ def test_an_entry_of_per_rank_does_not_hide_one_of_that_name_in_state(check):
         setup="state['n'] = n = dict(seen=0)", per_rank="dict(n=dict(seen=0))", after="n['seen'] = start"
     )
     assert found["verdict"] == "diverges", text
+
+
+def test_an_entry_whose_name_the_loop_has_reassigned(check):
+    found, text = check(setup="state['X'] = X = torch.rand(4)", before="batch = batch + X", after="X = torch.rand(4)")
+    assert found["suspects"][0]["fix"].startswith('"X" is in state, but the name now points to another object'), text
+
+
+def test_a_global_stream_that_has_no_seed_and_is_never_used(check):
+    found, text = check(seed="pass", setup="random.seed()", after_resume="loader = data[4 * start :].split(4)")
+    assert (found["verdict"], found["suspects"]) == ("exact", []), text
+
+
+def test_a_compiled_function_that_remembers_what_it_has_seen(check):
+    backend = "lambda graph, inputs: lambda *args: [graph(*args)[0] + len(inputs) / 99]"  # a dynamic size is an input
+    setup = f"scale = torch.compile(lambda x: x / 2, backend={backend})"
+    found, text = check(setup=setup, before="batch = scale(batch[: 2 + step % 2])")
+    assert found["verdict"] == "diverges"
+    assert "dynamic=" in text, text

@@ -20,7 +20,7 @@ class Hostile(dict):
 
 def read(**variables):
     frame = eval("sys._getframe()", {"sys": sys, "__name__": "__main__"}, variables)
-    found = walk.read_variables(frame, walk.UserCode(frame), [])
+    found = walk.read_variables(frame, walk.UserCode(frame.f_globals), [])
     scope = found.graph[found.graph[0].children["<string>, global"]]
     return found, {name: found.graph[number] for name, number in scope.children.items()}
 

@@ -1,7 +1,6 @@
 """Atomic, verified checkpoints and downloads. Finding, hashing, verifying and downloading do not import torch."""
 
 import importlib
-import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -55,8 +54,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        is_checked = name == "Checkpointer" and "DT_CKPT_CHECK" in os.environ  # by the command `dt-ckpt check`
-        return getattr(importlib.import_module("._check.probe" if is_checked else f".{_LAZY[name]}", __name__), name)
+        return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY} - {"TYPE_CHECKING", "importlib", "os", "sys"})
+        return sorted({*globals(), *_LAZY} - {"TYPE_CHECKING", "importlib", "sys"})

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import pickle
+import shlex
 import signal
 import sys
 import time
@@ -181,10 +182,20 @@ def _check(args: argparse.Namespace) -> _Result:
             signal.signal(number, signal.default_int_handler)
     try:
         if not any("{out}" in word for word in args.words):
-            raise runs.RunError("The command has no {out}. Put that where it takes the run's folder.")
-        if args.saves < 2 or not args.timeout > 0:
+            raise runs.RunError(
+                "The command has no {out}. Put that where it takes the run's folder. If it saves into its working "
+                "directory, begin it with: env -C {out}"
+            )
+        if (args.saves is not None and args.saves < 2) or not args.timeout > 0:
             raise runs.RunError("--saves must be 2 or more, and --timeout more than 0.")
-        findings = check.check(args.words, saves=args.saves, timeout=args.timeout)
+        findings = check.check(
+            args.words,
+            resume_with=args.resume_with,
+            resume_at=args.resume_at,
+            saves=args.saves,
+            ignore=args.ignore,
+            timeout=args.timeout,
+        )
     except (runs.RunError, OSError) as error:
         print(f"dt-ckpt check: {error}", file=sys.stderr)
         return _Result({"error": str(error)}, [], 2)
@@ -218,6 +229,13 @@ def _path(text: str) -> Path:
 
 def _path_or_url(text: str) -> str:
     return text if is_url(text) else str(_path(text))
+
+
+def _steps(text: str) -> list[int] | str:
+    try:
+        return text if text == "all" else [int(step) for step in text.replace(",", " ").split() or [""]]
+    except ValueError:
+        raise argparse.ArgumentTypeError("write steps as 10,20 or as all") from None
 
 
 def _header(text: str) -> tuple[str, str]:
@@ -261,7 +279,12 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add_command("check", _check, "run a script unbroken and resumed, and name the state that it forgot")
     command.add_argument("words", nargs="+", metavar="command", help="after --, with {out} for the run's folder")
-    command.add_argument("--saves", type=int, default=3, help="after which each run is ended (default: 3)")
+    command.add_argument(
+        "--resume-with", type=shlex.split, default=[], metavar="WORDS", help="added to the command for a resume"
+    )
+    command.add_argument("--resume-at", type=_steps, metavar="STEPS", help="the saves to resume from: 10,20 or all")
+    command.add_argument("--ignore", action="append", default=[], metavar="NAME", help="a variable that may be lost")
+    command.add_argument("--saves", type=int, help="after which the unbroken run is ended")
     command.add_argument("--timeout", type=float, default=600, help="seconds for each start (default: 600)")
 
     command = add_command("export", _export, "write one entry's weights as safetensors")

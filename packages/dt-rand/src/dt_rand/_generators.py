@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import ctypes
 import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -19,11 +20,34 @@ T = TypeVar("T")
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 States = dict[str, Any]  # by name. They can be compared, and are made of what JSON holds.
 
+_TWISTER_BYTES = 625 * 4  # its words, and its position
 _GLOBALS: dict[str, Generator] = {
     "Python's": vars(random)["seed"].__self__,
     "NumPy's": vars(np.random)["rand"].__self__,
     "torch's": torch.default_generator,
 }
+
+
+class _NumpysState:
+    """Reads NumPy's global state. That is slow, so the last result is reused while its memory is the same."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._memory = b""
+        self._state: dict[str, Any] = {}
+
+    def read(self) -> dict[str, Any]:
+        source, memory = np.random.get_bit_generator(), b""  # type: ignore[no-untyped-call, unused-ignore]
+        if type(source) is np.random.MT19937:
+            memory = ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES)
+        if not memory or memory != self._memory or self._state["has_gauss"]:  # a Gaussian is kept back elsewhere
+            self._memory, self._state = memory, as_plain_values(np.random.get_state(legacy=False))
+        return self._state
+
+
+_NUMPYS_STATE = _NumpysState()
 
 
 def _has_state(value: object) -> bool:
@@ -34,7 +58,8 @@ def _state_of(generator: Generator) -> object:
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
-        return as_plain_values(generator.get_state(legacy=False))
+        is_global = generator is _GLOBALS["NumPy's"]
+        return _NUMPYS_STATE.read() if is_global else as_plain_values(generator.get_state(legacy=False))
     if isinstance(generator, np.random.Generator):
         return as_plain_values(generator.bit_generator.state)
     return state_to_text(generator.get_state())
@@ -46,6 +71,7 @@ def _set_state(generator: Generator, state: Any) -> None:
         generator.setstate((version, tuple(words), next_gaussian))
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
+        _NUMPYS_STATE.forget()
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     else:

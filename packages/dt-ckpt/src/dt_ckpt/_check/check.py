@@ -1,148 +1,137 @@
-"""The resume check: two unbroken runs, and one that is stopped after a save and resumed, twice over."""
+"""The resume check: one unbroken run, and a resumed one from each of some of its saves."""
 
 from __future__ import annotations
 
 import dataclasses
-import shutil
+import itertools
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from . import suspects as _suspects
-from .records import Fingerprint, Node, Records, Variables
-from .runs import RunError, Runner
-from .suspects import Moments, Suspect
+from .graphs import Labels
+from .records import Save, Script
+from .resume import Parting, Resume
+from .runs import RunError, Runner, Start, waiting_for
+from .suspects import Suspect
 
-_RESUMES = 2
-_ABSENT = Fingerprint("", "nothing")
+Outcome = Literal["exact", "incomplete", "not deterministic", "diverges"]  # from best to worst
 
 
 class Difference(NamedTuple):
-    """The first save at which two runs differ."""
+    """Where a resumed run first parts from the unbroken one."""
 
-    step: int
-    entries: list[str]
-    first: str  # the first value that differs, in words
+    resumed_from: int  # the save's step
+    step: int  # that of the next save, which would show it
+    how: str
 
 
 @dataclasses.dataclass
 class Findings:
     """All that the check has found out."""
 
-    outcome: Literal["exact", "diverges", "not deterministic"]
-    steps: list[int]  # at which the unbroken run has saved
+    script: Script
+    last_step: int  # of the unbroken run's saves
+    outcome: Outcome = "exact"
+    tried: list[Save] = dataclasses.field(default_factory=list)
     difference: Difference | None = None
+    noise: str | None = None  # the first value in which two resumes from one save differ
     suspects: list[Suspect] = dataclasses.field(default_factory=list)  # most likely first
+    cleared: set[Labels] = dataclasses.field(default_factory=set)  # those that have turned out to be timers or random
     left_out: list[str] = dataclasses.field(default_factory=list)
-    world_size: int = 1
     error: str | None = None  # of the resumed run
 
 
-def check(command: Sequence[str], *, saves: int, timeout: float) -> Findings:
-    """Raises ``RunError`` if an unbroken run does not get as far as two saves."""
+def check(
+    command: Sequence[str],
+    *,
+    resume_with: Sequence[str] = (),
+    resume_at: list[int] | Literal["all"] | None = None,
+    saves: int | None = None,
+    ignore: Sequence[str] = (),
+    timeout: float,
+) -> Findings:
+    """Raises ``RunError`` if the command cannot be checked."""
     with tempfile.TemporaryDirectory(prefix="dt-check-") as scratch:
-        runner = Runner(command, Path(scratch).resolve(), timeout)
-        unbroken = runner.start("the first unbroken run", saves)
-        steps = _usable_steps(runner, unbroken)
-        shutil.rmtree(runner.out)
-        repeated = runner.start("the second unbroken run", len(steps))
-        if difference := _first_difference(unbroken, repeated, steps):
-            return Findings("not deterministic", steps, difference)
-        shutil.rmtree(runner.out)
-        findings = Findings("exact", steps, world_size=len(unbroken.read("resumed")))
-        stopped = runner.start(f"a run that stops at step {steps[0]}", 1)
-        if difference := _first_difference(unbroken, stopped, steps[:1]):
-            return Findings("not deterministic", steps, difference)
-        for number, step in enumerate(steps[:-1][:_RESUMES], 1):
-            next_steps = steps[number:] if number == _RESUMES else [steps[number]]
-            must_end = len(steps) < saves and next_steps[-1] == steps[-1]  # as the unbroken run did, by itself
-            try:
-                resumed = runner.start(f"resuming from step {step}", saves if must_end else len(next_steps))
-                _compare_variables(findings, step, unbroken, repeated, resumed)
-                if (resumed_steps := set(resumed.read("resumed").values())) != {step}:
-                    raise runner.error(f"It began at step {min(resumed_steps, default=0)}, and not at {step}.")
-                findings.difference = _first_difference(unbroken, resumed, next_steps) or _overrun(resumed, steps[-1])
-            except RunError as error:
-                findings.difference, findings.error = Difference(step, [], ""), str(error)
-            if findings.difference:
-                findings.outcome = "diverges"
+        runner = Runner(command, resume_with, Path(scratch).resolve(), timeout)
+        unbroken = runner.start("the unbroken run", saves=saves, resume_at=resume_at)
+        script, stops = _usable_stops(unbroken, resume_at)
+        findings = Findings(script, unbroken.records.saves()[-1].step)
+        began_again = []
+        for stop, following in itertools.zip_longest(stops, stops[1:]):
+            resume = Resume(runner, unbroken, stop, following)
+            if resume.began_again(has_resume_words=bool(resume_with)):
+                began_again.append(resume.first.output)  # or that save was of something else, such as samples
+            else:
+                _judge(resume, findings, ignore)
+            if findings.outcome == "diverges" or (len(began_again) > 1 and not findings.tried):
                 break
-    if findings.outcome == "exact":
-        findings.suspects = [suspect for suspect in findings.suspects if not suspect.needs_a_divergence]
+    if not findings.tried:
+        advice = "check --resume-with" if resume_with else "pass --resume-with, with the words that make it resume"
+        raise RunError(f"The resumed run began again from the start: {advice}. {began_again[0]}")
     return findings
 
 
-def _usable_steps(runner: Runner, records: Records) -> list[int]:
-    steps = records.steps()
-    if not records.read("resumed"):
-        raise runner.error(
-            "The command never called Checkpointer.resume(), or it has a copy of dt_ckpt that is older than this check."
-        )
-    if not steps:
-        raise runner.error("The command never saved after its first step. Have it call Checkpointer.save().")
-    if len(steps) == 1:
-        raise runner.error(f"The command saved only at step {steps[0]}. Have it save more often, twice at least.")
-    return steps
+def _usable_stops(unbroken: Start, resume_at: list[int] | Literal["all"] | None) -> tuple[Script, list[Save]]:
+    records = unbroken.records
+    script, updates = records.script(), len(records.events("update"))
+    if unbroken.ending == "failed":
+        raise RunError(f"The command failed. {unbroken.output}")
+    followed = [save for save in records.saves() if save.update < updates and records.copy_of(save.number).exists()]
+    or_wait = ", or raise --timeout" if unbroken.ending == "timed out" else ""
+    if script is None:
+        advice = f"The script must call step() on a torch optimizer, in a Python that keeps PYTHONPATH{or_wait}"
+        raise RunError(f"{waiting_for(records)}. {advice}. {unbroken.output}")
+    if not followed:
+        problem = "No step followed the save" if records.saves() else waiting_for(records)
+        raise RunError(f"{problem}. Have the script save there every few steps{or_wait}. {unbroken.output}")
+    stops = [save for save in followed if save.is_chosen or (resume_at is None and save is followed[-1])]
+    if isinstance(resume_at, list) and (missing := sorted({*resume_at} - {save.step for save in stops})):
+        steps = ", ".join(str(save.step) for save in records.saves() if save.update < updates)
+        raise RunError(f"There is no save at step {missing[0]} that a step follows. There are saves at {steps}.")
+    return script, stops
 
 
-def _first_difference(expected: Records, actual: Records, steps: list[int]) -> Difference | None:
-    actual_steps = actual.steps()
-    for number, step in enumerate(steps):
-        if actual_steps[number : number + 1] != [step]:
-            instead = f"at step {actual_steps[number]}" if number < len(actual_steps) else "no more"
-            return Difference(step, [], f"one saved at step {step}, and the other {instead}")
-        actual_by_rank = actual.saved(step)
-        differing: dict[str, str] = {}
-        for rank, first in expected.saved(step).items():
-            second = actual_by_rank.get(rank, {})
-            for key in first | second:
-                a, b = first.get(key, _ABSENT), second.get(key, _ABSENT)
-                if a.digest != b.digest:
-                    differing.setdefault(
-                        key, f"{key} is {a.brief} and {b.brief}" + (f" on rank {rank}" if rank else "")
-                    )
-        if differing:
-            entries = list(dict.fromkeys(key.partition(".")[0] for key in differing))
-            return Difference(step, entries, next(iter(differing.values())))
-    return None
+def _is_ignored(name: str, ignored: Sequence[str]) -> bool:
+    return any(name == each or name.startswith((f"{each}.", f"{each}[")) for each in ignored)
 
 
-def _overrun(resumed: Records, last_step: int) -> Difference | None:
-    """For a run that trains on where the unbroken one has ended."""
-    for step in resumed.steps():
-        if step > last_step:
-            return Difference(step, [], f"it trains on, and the unbroken run has ended after step {last_step}")
-    return None
+def _judge(resume: Resume, findings: Findings, ignore: Sequence[str]) -> None:
+    """Add what one resume shows."""
+    findings.tried.append(resume.stop)
+    parting = resume.parting()
+    if resume.first.ending in ("failed", "timed out"):
+        findings.error = f"The resumed run has {resume.first.ending}. {resume.first.output}"
+        parting = parting or Parting(resume.stop.update + 1, f"it has {resume.first.ending}")
 
+    def find_suspects() -> list[Suspect]:
+        found = resume.suspects(findings.script, has_parted=parting is not None)
+        found = [each for each in found if each.labels not in findings.cleared and not _is_ignored(each.name, ignore)]
+        return found if parting else [suspect for suspect in found if suspect.is_lost]
 
-def _compare_variables(findings: Findings, step: int, unbroken: Records, repeated: Records, resumed: Records) -> None:
-    """Add the suspects of all ranks that have not been named for an earlier step."""
-    earlier = {(suspect.where, suspect.name) for suspect in findings.suspects}
-    merged: dict[tuple[str, str], Suspect] = {}
-    begun = f"begun-{step}"
-    ranks = list(unbroken.read("resumed"))
-    on_rank0 = unbroken.variables(begun, ranks[0])
-    for rank in ranks:
-        first, second, after_resume = (records.variables(begun, rank) for records in (unbroken, repeated, resumed))
-        if first is None or second is None or after_resume is None:
-            findings.left_out.append(f"all variables at step {step}, which no forward or backward pass followed")
-            continue
-        graphs = Moments(
-            unbroken=first.graph,
-            repeated=second.graph,
-            resumed=after_resume.graph,
-            at_save=_graph_of(unbroken.variables(f"at-save-{step}", rank)),
-            at_start=_graph_of(unbroken.variables("begun-0", rank)),
-            on_rank0=[] if rank == ranks[0] else _graph_of(on_rank0),
-        )
-        for suspect in _suspects.find(graphs, step):
-            if (suspect.where, suspect.name) not in earlier:
-                merged.setdefault((suspect.where, suspect.name), suspect).ranks.append(rank)
-        findings.left_out += first.left_out
-    findings.left_out = list(dict.fromkeys(findings.left_out))
-    findings.suspects = sorted([*findings.suspects, *merged.values()], key=lambda suspect: suspect.likelihood)
+    # A second resume from the same save tells a divergence from noise, and a lost value from a timer.
+    suspects, known = find_suspects(), {suspect.labels for suspect in findings.suspects}
+    is_news = any(suspect.explains_a_divergence and suspect.labels not in known for suspect in suspects)
+    if not findings.error and (is_news or (parting and not findings.noise)):
+        findings.noise = resume.repeat() or findings.noise
+        before, suspects = suspects, find_suspects()
+        findings.cleared |= {suspect.labels for suspect in before} - {suspect.labels for suspect in suspects}
+    findings.left_out = list(dict.fromkeys([*findings.left_out, *resume.left_out]))
 
-
-def _graph_of(variables: Variables | None) -> list[Node]:
-    return [] if variables is None else variables.graph
+    if findings.noise or findings.error or any(suspect.explains_a_divergence for suspect in suspects):
+        suspects = [suspect for suspect in suspects if suspect.explains_a_divergence]
+    for suspect in suspects:
+        if parting is None and suspect.cause == "differs later":
+            parting = Parting(resume.stop.update + 1, f"{suspect.name} differs")
+    if parting is None:
+        findings.suspects += [suspect for suspect in suspects if suspect.labels not in known]
+        if suspects and findings.outcome == "exact":
+            findings.outcome = "incomplete"
+    elif findings.noise and not suspects and not findings.error:
+        findings.outcome = "not deterministic"
+        findings.difference = findings.difference or Difference(resume.stop.step, resume.step_of(parting), parting.how)
+    else:
+        findings.outcome = "diverges"
+        findings.difference = Difference(resume.stop.step, resume.step_of(parting), parting.how)
+        again = {suspect.labels for suspect in suspects}
+        findings.suspects = suspects + [earlier for earlier in findings.suspects if earlier.labels not in again]

@@ -5,19 +5,23 @@ from __future__ import annotations
 import enum
 import hashlib
 import random
+import time
+from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._files.trees import is_sharded, leaves
+from .._files.trees import is_sharded
 from .records import Fingerprint
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 SCALARS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath, enum.Enum, torch.dtype)
 _LONGEST_BRIEF = 40
-_DEEPEST_OBJECT = 4  # objects may refer to each other
+_WORDS = {1: torch.uint8, 2: torch.int16}  # by the size of an element
+_CLOCKS = [(clock, clock()) for clock in (time.time, time.perf_counter) if clock() > 1000]  # less could be a loss
+_START_UP_SECONDS = 60
 
 
 def _digest(data: bytes | memoryview) -> str:
@@ -90,17 +94,16 @@ def of_global_streams() -> dict[str, Fingerprint]:
     return {f"{name}'s global random stream": of_generator_state(state) for name, state in states.items()}
 
 
-def of_saved_value(value: object, depth: int = 0) -> Fingerprint:
-    """Of a leaf of a checkpoint, all of it."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return of_array(local_part(value), tuple(value.shape))
-    if isinstance(value, set | frozenset):
-        return of_scalar(sorted(map(repr, value)))
-    if isinstance(value, SCALARS) or not hasattr(value, "__dict__"):
-        shows_its_address = type(value).__repr__ is object.__repr__
-        return of_scalar(type(value) if shows_its_address else value)
-    # An object that the user has allowed torch to load. Its repr may round its tensors, or leave them out.
-    attributes = leaves(vars(value)) if depth < _DEEPEST_OBJECT else ()
-    digests = [(where, of_saved_value(leaf, depth + 1).digest) for where, leaf in attributes]
-    digest = of_scalar(digests).digest
-    return Fingerprint(digest, f"{type(value).__name__} {digest[:6]}")
+def of_weights(tensors: Iterable[torch.Tensor]) -> str:
+    """A checksum that is cheap enough for every step: each tensor's words are summed, on its own device."""
+    sums: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in map(local_part, tensors):
+        if tensor.layout == torch.strided and not tensor.is_meta:
+            words = tensor.reshape(-1).view(_WORDS.get(tensor.itemsize, torch.int32))
+            sums.setdefault(tensor.device, []).append(words.sum(dtype=torch.int32))
+    return _digest(repr([torch.stack(each).tolist() for each in sums.values()]).encode())
+
+
+def is_clock_reading(value: object) -> bool:
+    """Whether it is a float that ``time.time`` or ``time.perf_counter`` has given since this module was loaded."""
+    return type(value) is float and any(began - _START_UP_SECONDS < value <= clock() for clock, began in _CLOCKS)

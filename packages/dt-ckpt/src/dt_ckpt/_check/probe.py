@@ -1,125 +1,361 @@
-"""The ``Checkpointer`` that a script gets under the resume check. It writes ``Records``, and stops when told to."""
+"""Watches one process of the checked script from the inside, and writes ``Records``. ``startup.py`` installs it."""
 
 from __future__ import annotations
 
+import collections
+import functools
 import json
 import os
+import shutil
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn, SupportsFloat
+from typing import Any, NoReturn
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .._common import rank as _rank
-from .._common.paths import local_path
-from .._common.torch_internals import is_compiled_call
+from .._common.conventions import set_observer
+from .._common.torch_internals import never_compiled
 from .._files.trees import leaves
-from .._run import checkpointer as _checkpointer
-from .._state.saved import PER_RANK, STATE, name_of
 from . import fingerprints
-from .records import ENVIRONMENT_VARIABLE, Records, RunSettings
+from .loops import loops_around
+from .records import (
+    ENVIRONMENT_VARIABLE,
+    FORWARD,
+    UPDATED,
+    Framework,
+    Loop,
+    Moment,
+    Records,
+    Save,
+    Script,
+    Settings,
+    Update,
+)
+from .saves import RunFolder
+from .stops import StopChooser
+from .tracing import Tracer
 from .walk import UserCode, read_variables
 
 _WAIT_TO_BE_KILLED_SECONDS = 60
+_POLL_SECONDS = 0.001
+_FRAMEWORKS: dict[str, Framework] = {
+    "transformers": "transformers",
+    "lightning": "lightning",
+    "pytorch_lightning": "lightning",
+}
 
 
-class Checkpointer(_checkpointer.Checkpointer):
-    """Only the first one that resumes, and may save, is watched."""
+def install() -> None:
+    """Start to watch this process."""
+    settings = Settings(**json.loads(os.environ[ENVIRONMENT_VARIABLE]))
+    probe = _UnbrokenProbe(settings) if settings.unbroken is None else _ResumedProbe(settings)
+    register_optimizer_step_pre_hook(never_compiled(probe.before_step))
+    register_optimizer_step_post_hook(never_compiled(probe.after_step))
+    set_observer(probe)
+    probe.tracer.start()
 
-    _one_is_watched = False
 
-    def __init__(self, directory: str | os.PathLike[str], state: Mapping[str, Any], **options: Any) -> None:
-        self._settings = RunSettings(*json.loads(os.environ[ENVIRONMENT_VARIABLE]))
-        self._records = Records(self._settings.records)
-        self._last_step: int | None = None  # None unless this one is watched
-        self._saves = 0
-        is_in_scratch = Path(local_path(directory)).resolve().is_relative_to(self._settings.out)
-        if not is_in_scratch and not options.get("read_only"):
-            self._halt("refused", f"The script keeps its checkpoints in {directory}, which is not under {{out}}.")
-        options.pop("mirror", None)  # the real run's mirror is left alone
-        super().__init__(directory, state, **options)
+def _rank_and_size() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK") or 0), 1
 
-    def resume(self, step: int | None = None, **options: Any) -> int:
-        """Also starts the watch."""
-        resumed = super().resume(step, **options)
-        if not self._read_only and not Checkpointer._one_is_watched:
-            Checkpointer._one_is_watched = True
-            self._user = UserCode(sys._getframe(1))
-            self._last_step = resumed
-            self._records.write("resumed", _rank.rank(), resumed)
-            self._watch_for_the_next_step(resumed)
-        return resumed
 
-    def save(self, step: int, *, metric: SupportsFloat | None = None) -> None:
-        """A step's first save counts."""
-        super().save(step, metric=metric)
-        if self._last_step is None or step <= self._last_step:
-            return
-        self._last_step = int(step)
-        self._saves += 1
-        self._write_fingerprints(self._last_step)
-        if self._saves == self._settings.saves:
-            self.wait()
-            self._meet("dt-ckpt check").run_on_first(lambda: None)  # all have then written their records
-            self._halt("stopped", None)
-        self._write_variables(f"at-save-{self._last_step}", sys._getframe(1))
-        self._watch_for_the_next_step(self._last_step)
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
-    def _write_fingerprints(self, step: int) -> None:
-        saved = self._tracked.collect().saved
-        values = [*leaves(saved.state, (STATE,)), *leaves(saved.per_rank, (PER_RANK,))]
-        found = {}
-        for path, value in values:
-            name = name_of(path)
-            if name in found:  # state has an entry of the same name
-                name = f"{name} (in {path[0]})"
-            found[name] = fingerprints.of_saved_value(value)
-        self._records.write(f"save-{step}", _rank.rank(), found)
 
-    def _write_variables(self, name: str, frame: FrameType, inputs: object = None) -> None:
-        entries = [entry for section in self._tracked.sections.values() for entry in section.values()]
-        self._records.write(name, _rank.rank(), read_variables(frame, self._user, entries, inputs))
+class _Probe:
+    """What the probes of the unbroken run and of a resumed one have in common."""
 
-    def _watch_for_the_next_step(self, step: int) -> None:
-        _when_a_step_begins(lambda frame, inputs: self._write_variables(f"begun-{step}", frame, inputs))
+    def __init__(self, settings: Settings, loops: list[Loop], update: int) -> None:
+        self.tracer = Tracer(self, loops)
+        self._settings, self._records = settings, Records(settings.records)
+        self._update = update  # the number of the last one
+        self._pause = 0
+        self._moments: list[str] = []  # that have been reached in this pause
+        self._depth = 0  # of optimizer steps within each other
+        self._before = ""
+        self._has_optimizer = False
+        self._entries: list[object] = []  # of a Checkpointer's state
+        self._saved_step: int | None = None  # as a Checkpointer was told
+        self._is_compiled = self._has_checkpointer = False
 
-    def _halt(self, name: str, content: object) -> NoReturn:
+    @functools.cached_property
+    def _user(self) -> UserCode:
+        return UserCode(vars(sys.modules["__main__"]))
+
+    def _log(self, kind: str, content: object = None) -> None:
+        self._records.log(_rank_and_size()[0], kind, content)
+
+    def _halt(self, kind: str, content: object = None) -> NoReturn:
         """The check kills the command. An exit would let a shell script go on to its next line."""
         sys.stdout.flush()
-        self._records.write(name, _rank.rank(), content)
+        self._log(kind, content)
         time.sleep(_WAIT_TO_BE_KILLED_SECONDS)
         os._exit(1)
 
+    # Moments
 
-def _when_a_step_begins(act: Callable[[FrameType, object], None]) -> None:
-    """Act once: at the next forward pass that trains something, or else at the next backward pass.
+    def _reach(self, name: str, frame: FrameType, inputs: object = None) -> None:
+        if name in self._moments:
+            return
+        moment = Moment(self._update, self._pause, name, is_recorded=self._wants_variables(name))
+        if moment.is_recorded:
+            variables = read_variables(frame, self._user, self._entries, inputs)
+            self._records.write_variables(_rank_and_size()[0], moment, variables)
+            self._log("moment", moment)
+        self._moments.append(name)
 
-    A profile function sees those calls from the outside. torch.compile would trace a forward hook or skip it, and so
-    compile the two runs differently.
+    def _wants_variables(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def _begin_pause(self) -> None:
+        self._pause, self._moments = self._pause + 1, []
+        self.tracer.start()
+
+    def on_loop(self, loop: Loop, frame: FrameType, *, is_leaving: bool) -> None:
+        self._reach(f"{'the exit from' if is_leaving else 'a round of'} {loop.file}:{loop.header}", frame)
+
+    def on_loader(self, loader: object) -> None:
+        pass
+
+    def on_forward(self, frame: FrameType, inputs: object, *, is_compiled: bool) -> None:
+        self._is_compiled |= is_compiled
+        self._reach(FORWARD, frame, inputs)
+
+    # Updates
+
+    def before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._before = _checksum_of(optimizer)
+
+    def after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._has_optimizer = True
+            self._note_update(_checksum_of(optimizer), id(optimizer), sys._getframe())
+
+    def _note_update(self, after: str, optimizer: int, frame: FrameType) -> None:
+        raise NotImplementedError
+
+    # What a Checkpointer tells
+
+    def created(self, folder: Path) -> None:
+        self._has_checkpointer = True
+        if not folder.resolve().is_relative_to(self._settings.out):
+            self._halt("refused", f"The script keeps its checkpoints in {folder}, which is not under {{out}}.")
+
+    def resumed(self, step: int, entries: list[object]) -> None:
+        self._entries = entries
+        if not self._has_optimizer:
+            self._before = f"{step} {_checksum_of_entries(entries)}"
+
+    def saved(self, step: int, entries: list[object]) -> None:
+        self._entries, self._saved_step = entries, step
+        after = "" if self._has_optimizer else f"{step} {_checksum_of_entries(entries)}"
+        if after and after != self._before and not _has_an_optimizer(entries):  # its saves then count as its updates
+            self._note_update(after, 0, sys._getframe())
+            self._before = after
+        if FORWARD in self._moments:
+            self._begin_pause()
+
+
+def _checksum_of(optimizer: Optimizer) -> str:
+    groups = optimizer.param_groups
+    return fingerprints.of_weights(
+        each for group in groups for each in group["params"] if not torch.nn.parameter.is_lazy(each)
+    )
+
+
+def _checksum_of_entries(entries: list[object]) -> str:
+    values = leaves([dict(entry.state_dict()) if isinstance(entry, torch.nn.Module) else entry for entry in entries])
+    return fingerprints.of_weights(value for _, value in values if isinstance(value, torch.Tensor))
+
+
+def _has_an_optimizer(entries: list[object]) -> bool:
+    return any(isinstance(value, Optimizer) for _, value in leaves(entries))
+
+
+class _UnbrokenProbe(_Probe):
+    """It copies the run's folder after each save, and records the variables from there until the next update.
+
+    Rank 0 watches the folder. The other ranks wait for it at each moment, to learn whether there has been a save.
     """
-    pid = os.getpid()
-    module_call = nn.Module.__call__.__code__
-    backward_calls = (torch.autograd.backward.__code__, torch.autograd.grad.__code__)
 
-    def on_event(frame: FrameType, event: str, argument: object) -> None:
-        if event != "call":
-            return
-        if os.getpid() != pid:  # a forked loader worker
-            sys.setprofile(None)
-            return
-        code = frame.f_code
-        if code is module_call:
-            module = frame.f_locals["self"]
-            is_trained = module.training and any(parameter.requires_grad for parameter in nn.Module.parameters(module))
-            begins = is_trained and torch.is_grad_enabled()
-        else:
-            begins = code in backward_calls or (is_compiled_call(code) and torch.is_grad_enabled())
-        if begins:
-            sys.setprofile(None)
-            act(frame, frame.f_locals.get("args"))
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, loops=[], update=0)
+        self._is_recording = False  # whether there has been a save since the last update
+        self._steps: collections.Counter[int] = collections.Counter()  # by optimizer
+        self._script: Script | None = None
+        self._training_loader = 0  # its id
+        self._epochs, self._has_ended_an_epoch, self._has_gradients = 0, False, False
+        self._saves = 0
+        self._spare_copies: collections.deque[Path] = collections.deque()
 
-    sys.setprofile(on_event)
+    @functools.cached_property
+    def _folder(self) -> RunFolder:
+        return RunFolder(self._settings.out)
+
+    @functools.cached_property
+    def _chooser(self) -> StopChooser:
+        return StopChooser(self._settings)
+
+    def _end_an_epoch(self) -> None:
+        self._epochs += not self._has_ended_an_epoch
+        self._has_ended_an_epoch = True
+
+    def on_loop(self, loop: Loop, frame: FrameType, *, is_leaving: bool) -> None:
+        if is_leaving:
+            self._end_an_epoch()
+        super().on_loop(loop, frame, is_leaving=is_leaving)
+
+    def on_loader(self, loader: object) -> None:
+        if self._update == 0:
+            self._training_loader = id(loader)
+        elif id(loader) == self._training_loader:
+            self._end_an_epoch()
+
+    def on_forward(self, frame: FrameType, inputs: object, *, is_compiled: bool) -> None:
+        super().on_forward(frame, inputs, is_compiled=is_compiled)
+        self._has_gradients = True
+
+    def _wants_variables(self, name: str) -> bool:
+        if self._update == 0:
+            return name == FORWARD  # to tell later what is constant
+        if name != UPDATED:
+            self._look_for_a_save(name)
+        return self._is_recording
+
+    def _look_for_a_save(self, name: str) -> None:
+        rank, size = _rank_and_size()
+        self._folder.wait_for_threads()
+        here = [self._pause, name]
+        if size > 1:
+            self._log("arrived", here)
+        if rank > 0:
+            self._wait_until(lambda: self._has_passed("decided", 0, here))
+            decisions = reversed(self._records.events("decided"))
+            self._is_recording |= next((event[2] for event in decisions if event[:2] == here), False)
+            return
+        if self._folder.has_new_save():
+            self._wait_until(lambda: all(self._has_passed("arrived", other, here) for other in range(1, size)))
+            self._folder.wait_until_whole()
+            self._note_save()
+        if size > 1:
+            self._log("decided", [*here, self._is_recording])
+
+    def _has_passed(self, kind: str, rank: int, here: list[Any]) -> bool:
+        """A rank that takes another way through the script is waited for only until its next forward pass."""
+        latest = self._records.events(kind, rank)[-50:]
+        return any(event[:2] in (here, [here[0], FORWARD]) or event[0] > here[0] for event in latest)
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        self._records.refresh()
+        while not condition():
+            time.sleep(_POLL_SECONDS)
+            self._records.refresh()
+
+    def _note_save(self) -> None:
+        self._saves, self._is_recording = self._saves + 1, True
+        step = max(self._steps.values()) if self._saved_step is None else self._saved_step
+        is_chosen = self._chooser.choose(step, self._epochs, ends_an_epoch=self._has_ended_an_epoch)
+        size = self._folder.copy_to(copy := self._records.copy_of(self._saves))
+        save = Save(
+            number=self._saves,
+            step=step,
+            update=self._update,
+            pause=self._pause,
+            moments_before=list(self._moments),
+            is_chosen=is_chosen,
+            ends_an_epoch=self._has_ended_an_epoch,
+            has_gradients=self._has_gradients,
+            size=size,
+        )
+        self._log("save", save)
+        if not is_chosen:  # the latest few are kept, since the check resumes from the last one that a step follows
+            self._spare_copies.append(copy)
+            if len(self._spare_copies) > 3:
+                shutil.rmtree(self._spare_copies.popleft())
+
+    def before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if self._depth == 0 and self._update > 0 and _rank_and_size()[1] == 1:
+            self._look_for_a_save("the start of an update")  # there may have been one between two microbatches
+        super().before_step(optimizer, args, kwargs)
+
+    def _note_update(self, after: str, optimizer: int, frame: FrameType) -> None:
+        self._update += 1
+        self._steps[optimizer] += 1
+        if self._update == 1:
+            self._folder.has_new_save()  # a save before the first step is not one to resume from
+        self._describe_the_script(frame)
+        self._log("update", Update(self._update, self._before, after))
+        self._reach(UPDATED, frame)
+        if self._is_recording and _rank_and_size()[0] == 0 and self._chooser.has_enough():
+            self._log("ending", self._update)
+            self._halt("halted")
+        self._is_recording = self._has_ended_an_epoch = self._has_gradients = False
+        self._begin_pause()
+
+    def _describe_the_script(self, frame: FrameType) -> None:
+        """It is done at each optimizer's first step, since two may be in different loops."""
+        if self._script is not None and 1 not in self._steps.values() and self._script.is_compiled == self._is_compiled:
+            return
+        frames = list(_stack(frame))[::-1]
+        for loop in (loop for each in frames if self._user.has_globals(each.f_globals) for loop in loops_around(each)):
+            if loop not in self.tracer.loops:
+                self.tracer.loops.append(loop)
+        packages = [str(each.f_globals.get("__name__")).partition(".")[0] for each in frames]
+        framework: Framework = "accelerate" if "accelerate" in packages else "torch"
+        framework = next((_FRAMEWORKS[name] for name in packages if name in _FRAMEWORKS), framework)
+        framework = "dt" if self._has_checkpointer else framework
+        self._script = Script(_rank_and_size()[1], framework, self._is_compiled, self.tracer.loops)
+        self._log("script", self._script)
+
+
+class _ResumedProbe(_Probe):
+    """It finds its place in the unbroken run by its weights, and records the variables where that run has."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._unbroken = Records(settings.unbroken or "")
+        self._unbroken.refresh()
+        script = self._unbroken.script()
+        super().__init__(settings, script.loops if script else [], update=-1)
+        self._last = last = settings.last_update
+        recorded = [moment.update for moment in self._unbroken.moments(0) if moment.name == UPDATED]
+        self._compared = {settings.saved_after + 1, last or max(recorded, default=0)}  # the updates
+        self._has_read = False
+        sys.addaudithook(self._on_audit)
+
+    def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not self._has_read and arguments[1] == "r" and isinstance(arguments[0], str | Path):
+            path = os.path.abspath(arguments[0])
+            if path.startswith(os.path.join(self._settings.out, "")) and os.path.isfile(path):
+                self._has_read = True
+                self._log("read")
+
+    def _wants_variables(self, name: str) -> bool:
+        return self._update < 0 or (name == UPDATED and self._update in self._compared)
+
+    def _note_update(self, after: str, optimizer: int, frame: FrameType) -> None:
+        if self._update < 0:
+            expected = self._settings.saved_after + 1
+            updates = self._unbroken.updates(_rank_and_size()[0])
+            alike = [update.number for update in updates if update.before == self._before]
+            self._update = min(alike, key=lambda number: abs(number - expected), default=expected) - 1
+        self._update += 1
+        self._log("update", Update(self._update, self._before, after))
+        self._reach(UPDATED, frame)
+        if self._last is not None and self._update >= self._last:
+            self._halt("halted")
+        self._pause, self._moments = self._pause + 1, []
+        sys.settrace(None)

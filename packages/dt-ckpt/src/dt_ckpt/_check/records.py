@@ -1,4 +1,9 @@
-"""What the resume check tells the script that it runs, and what the script's ranks write back. Needs no torch."""
+"""What the resume check tells the script that it runs, and what the script's ranks write back. Needs no torch.
+
+An *update* is one call of an optimizer's ``step``. They are counted from the start of the unbroken run, also in a
+resumed one. A *moment* is a point between two updates that both runs can reach: the start of a loop's body, the exit from a
+loop, the first forward pass, or the end of an update.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +13,77 @@ import os
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-ENVIRONMENT_VARIABLE = "DT_CKPT_CHECK"  # holds the RunSettings, as JSON
+ENVIRONMENT_VARIABLE = "DT_CKPT_CHECK"  # holds the Settings, as JSON
+FORWARD, UPDATED = "the forward pass", "the end of an update"  # the moments that are not at a loop
+INPUT = "the model's input"  # among the variables at the forward pass
+
+Framework = Literal["dt", "transformers", "lightning", "accelerate", "torch"]
 
 
-class RunSettings(NamedTuple):
+class Settings(NamedTuple):
     """For one start of the script."""
 
+    package: str  # the folder of the check's own dt_ckpt
     out: str  # the run's folder
     records: str  # the folder to write to
-    saves: int  # after which to stop
+    # For the unbroken run.
+    saves: int | None = None  # after which to end
+    resume_at: list[int] | Literal["all"] | None = None
+    # For a resumed one.
+    unbroken: str | None = None  # that run's records
+    saved_after: int = 0  # the update that the save followed
+    last_update: int | None = None  # after which to end
+
+
+class Loop(NamedTuple):
+    """One of the user's loops around the optimizer step, by its lines."""
+
+    file: str
+    function: str
+    header: int
+    first: int  # of its body
+    last: int
+    assigns_first: dict[str, bool]  # for each name in it, whether a round always assigns it before it is read
+
+
+class Update(NamedTuple):
+    """Checksums of an optimizer's parameters."""
+
+    number: int
+    before: str
+    after: str
+
+
+class Save(NamedTuple):
+    """A save of the unbroken run."""
+
+    number: int  # which names its copy
+    step: int  # as the user counts
+    update: int  # the last before it
+    pause: int  # see Moment
+    moments_before: list[str]  # those of that pause which came before it
+    is_chosen: bool
+    ends_an_epoch: bool
+    has_gradients: bool  # whether a forward pass lies between that update and it
+    size: int  # of the folder, in bytes
+
+
+class Moment(NamedTuple):
+    """One that a rank has reached."""
+
+    update: int  # the last before it; in a resumed run -1 until its first
+    pause: int  # counts the updates and a Checkpointer's saves in this run, each of which makes all moments new
+    name: str
+    is_recorded: bool  # whether the variables were
+
+
+class Script(NamedTuple):
+    """What a rank has found out about the program."""
+
+    world_size: int
+    framework: Framework
+    is_compiled: bool
+    loops: list[Loop]
 
 
 class Fingerprint(NamedTuple):
@@ -36,7 +103,7 @@ Kind = Literal[
     "generator",
     "stream",  # a global generator
     "tensor",
-    "buffer",  # that its module does not save
+    "clock",  # a float that is a reading of one
     "gradient",
     "mode",  # training or requires_grad
     "scalar",
@@ -51,6 +118,7 @@ class Node:
     digest: str = ""
     brief: str = ""
     children: dict[str, int] = dataclasses.field(default_factory=dict)  # by what leads there, such as ".lr" or "[0]"
+    lines: dict[str, tuple[str, int]] = dataclasses.field(default_factory=dict)  # where children are first assigned
     is_saved: bool = False  # whether the Checkpointer holds it, or something that leads to it
 
 
@@ -62,42 +130,73 @@ class Variables(NamedTuple):
 
 
 class Records:
-    """The files of one start. Each appears whole.
+    """The files of one start: each rank's log of events and its variables at some moments, and the folder's copies.
 
-    - ``save-<step>.<rank>``: the fingerprints of what the rank has saved.
-    - ``at-save-<step>.<rank>``: its variables then.
-    - ``begun-<step>.<rank>``: its variables when the next step began, also after a resume, whose step may be 0.
-    - ``resumed.<rank>``, ``stopped.<rank>`` and ``refused.<rank>``: the step, nothing, and a message.
+    An event is an ``Update``, a ``Save``, a ``Moment`` or a ``Script``, or one of the words "halted" and "refused", or
+    "read" once the rank has opened a file in the run's folder.
     """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
+        self._events: dict[int, dict[str, list[Any]]] = {}
+        self._offsets: dict[int, int] = {}
 
-    def write(self, name: str, rank: int, content: object) -> None:
-        """As JSON."""
-        temporary = self.folder / f".{name}.{rank}"
-        temporary.write_text(json.dumps(content, default=vars))
-        os.replace(temporary, self.folder / f"{name}.{rank}")
+    def log(self, rank: int, kind: str, content: object = None) -> None:
+        """Add an event."""
+        with open(self.folder / f"events.{rank}", "a") as file:
+            file.write(json.dumps([kind, content]) + "\n")
 
-    def read(self, name: str) -> dict[int, Any]:
-        """By rank."""
-        return dict(
-            sorted((int(path.suffix[1:]), json.loads(path.read_text())) for path in self.folder.glob(f"{name}.*"))
-        )
+    def refresh(self) -> None:
+        """Read what the ranks have logged since the last call."""
+        for path in self.folder.glob("events.*"):
+            rank = int(path.suffix[1:])
+            with open(path, "rb") as file:
+                file.seek(self._offsets.get(rank, 0))
+                for line in file:
+                    if line.endswith(b"\n"):
+                        kind, content = json.loads(line)
+                        self._events.setdefault(rank, {}).setdefault(kind, []).append(content)
+                        self._offsets[rank] = self._offsets.get(rank, 0) + len(line)
 
-    def steps(self) -> list[int]:
-        """Those that have been saved."""
-        return sorted({int(path.stem.removeprefix("save-")) for path in self.folder.glob("save-*")})
+    def events(self, kind: str, rank: int = 0) -> list[Any]:
+        """One rank's events of a kind."""
+        return self._events.get(rank, {}).get(kind, [])
 
-    def saved(self, step: int) -> dict[int, dict[str, Fingerprint]]:
-        """By rank and key."""
-        by_rank = self.read(f"save-{step}")
-        return {rank: {key: Fingerprint(*fields) for key, fields in saved.items()} for rank, saved in by_rank.items()}
+    def ranks_with(self, kind: str) -> list[int]:
+        """Those that have logged such an event."""
+        return sorted(rank for rank, events in self._events.items() if kind in events)
 
-    def variables(self, name: str, rank: int) -> Variables | None:
-        """None if the moment never came."""
-        path = self.folder / f"{name}.{rank}"
-        if not path.exists():
+    def updates(self, rank: int = 0) -> list[Update]:
+        """In their order."""
+        return [Update(*fields) for fields in self.events("update", rank)]
+
+    def saves(self) -> list[Save]:
+        """In their order."""
+        return [Save(*fields) for fields in self.events("save")]
+
+    def moments(self, rank: int) -> list[Moment]:
+        """Those at which the rank's variables were recorded."""
+        return [moment for fields in self.events("moment", rank) if (moment := Moment(*fields)).is_recorded]
+
+    def script(self) -> Script | None:
+        """Rank 0's latest findings. None if it has seen no optimizer step."""
+        if not (found := self.events("script")):
             return None
-        graph, left_out = json.loads(path.read_text())
+        script = Script(*found[-1])
+        return script._replace(loops=[Loop(*fields) for fields in script.loops])
+
+    def copy_of(self, save_number: int) -> Path:
+        """Where the run's folder is copied to after a save."""
+        return self.folder / f"copy-{save_number}"
+
+    def _variables_path(self, rank: int, moment: Moment) -> Path:
+        return self.folder / f"variables-{moment.pause}-{moment.name.replace(os.sep, '_')[-150:]}.{rank}"
+
+    def write_variables(self, rank: int, moment: Moment, variables: Variables) -> None:
+        """Call it before the moment is logged."""
+        self._variables_path(rank, moment).write_text(json.dumps(variables, default=vars))
+
+    def variables(self, rank: int, moment: Moment) -> Variables:
+        """Those of a moment that ``moments`` lists."""
+        graph, left_out = json.loads(self._variables_path(rank, moment).read_text())
         return Variables([Node(**fields) for fields in graph], left_out)

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import os
+
 from .._common.errors import truncated_list
 from .._common.rank_errors import name_ranks
+from .advice import advice_for
 from .check import Findings
+from .stops import END_OF_EPOCH
+from .suspects import Suspect
 
 _MOST_SUSPECTS = 12  # that are printed
 
@@ -13,65 +18,97 @@ def _listed(words: list[str]) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else words[0]
 
 
+def _fix(suspect: Suspect, findings: Findings) -> str:
+    return advice_for(suspect.cause, suspect.owner, findings.script.framework)
+
+
 def as_json(findings: Findings) -> dict[str, object]:
     """The suspects are in the order of the text."""
     difference = findings.difference
+    suspects = [
+        {
+            "name": suspect.name,
+            "where": suspect.where,
+            "file": suspect.line and suspect.line[0],
+            "line": suspect.line and suspect.line[1],
+            "unbroken": suspect.unbroken,
+            "resumed": suspect.resumed,
+            "fix": _fix(suspect, findings),
+            "step": suspect.step,
+            "ranks": suspect.ranks,
+        }
+        for suspect in findings.suspects
+    ]
     return {
         "verdict": findings.outcome,
+        "resumed_at": [save.step for save in findings.tried],
         "step": difference and difference.step,
-        "first_difference": difference and difference.first,
-        "suspects": [
-            {name: value for name, value in vars(suspect).items() if name != "likelihood"}
-            for suspect in findings.suspects
-        ],
+        "first_difference": findings.noise
+        if findings.outcome == "not deterministic"
+        else difference and difference.how,
+        "suspects": suspects,
         "left_out": findings.left_out,
         "error": findings.error,
     }
 
 
 def as_lines(findings: Findings) -> list[str]:
-    """The outcome, the suspects, and what was not looked at."""
-    lines = _outcome(findings)
-    if findings.suspects:
-        when = f"when step {' or '.join(map(str, sorted({suspect.step for suspect in findings.suspects})))} began"
-        if findings.difference:
-            lines.append(f"These held other values {when}:")
-        else:
-            lines.append(f"Note: these held other values {when}. That has not reached a checkpoint yet:")
-        lines += _table(findings)
-    elif findings.outcome == "diverges" and not findings.error:
-        lines.append("No variable that the check can see differed. On three or more ranks, use dt_dist.ddp.")
-    if findings.left_out:
+    """What was tried, the outcome, the suspects, and what was not looked at."""
+    steps = list(
+        dict.fromkeys(
+            f"{save.step} ({END_OF_EPOCH})" if save.ends_an_epoch else str(save.step) for save in findings.tried
+        )
+    )
+    saves = "save after step" if len(steps) == 1 else "saves after steps"
+    lines = [f"Resumed from the {saves} {_listed(steps)}.", *_outcome(findings), *_table(findings)]
+    is_explained = findings.error or any(suspect.explains_a_divergence for suspect in findings.suspects)
+    if findings.outcome == "diverges" and not is_explained:
+        lines.append(_without_suspects(findings))
+    if findings.left_out and findings.outcome != "exact":
         lines.append(f"Left out of the search for suspects: {truncated_list(findings.left_out)}.")
     return lines
 
 
 def _outcome(findings: Findings) -> list[str]:
     difference = findings.difference
-    if difference is None:
-        steps = _listed([str(step) for step in findings.steps])
-        return [f"The resume is exact: two unbroken runs and a resumed one agree at steps {steps}."]
     if findings.outcome == "not deterministic":
         return [
-            f"The script is not deterministic, resumed or not. Unbroken runs differ at step {difference.step}:",
-            f"  {difference.first}",
-            "Seed every generator, save by step, keep timings out of the state, and use deterministic kernels.",
+            "The resume lost nothing that the check can see, but the script is not deterministic.",
+            f"Two resumes from one save differ: {findings.noise}.",
+            "For the same bits, seed every generator and use deterministic kernels.",
+        ]
+    if difference is None:
+        if findings.outcome == "exact":
+            return [
+                f"The resume is exact, as far as the run was followed: past the save after step {findings.last_step}."
+            ]
+        return [
+            "The weights agree so far, but the resume is incomplete. Save these, or accept them with --ignore NAME:"
         ]
     if findings.error:
-        return [
-            f"Two unbroken runs agree. The run that was to resume at step {difference.step} did not.",
-            findings.error,
-        ]
-    what = f", in {_listed(difference.entries)}" if difference.entries else f": {difference.first}"
-    return [f"Two unbroken runs agree. The resumed run differs from step {difference.step} on{what}."]
+        return [f"From step {difference.resumed_from}, it does not continue. {findings.error}"]
+    if findings.noise is not None:
+        return [f"From step {difference.resumed_from}, the resume loses state. The script is also not deterministic."]
+    return [f"From step {difference.resumed_from}, the resumed run diverges: {difference.how}."]
+
+
+def _without_suspects(findings: Findings) -> str:
+    text = "Nothing that the check can see was lost."
+    if findings.script.is_compiled:
+        text += " If shapes vary, torch.compile picks kernels by those that it has seen: pass it dynamic=True or False."
+    if findings.script.world_size > 2:
+        text += " DDP regroups its buckets after its first step, which changes the order of its sums: see dt_dist.ddp."
+    return text
 
 
 def _table(findings: Findings) -> list[str]:
     lines = []
     for suspect in findings.suspects[:_MOST_SUSPECTS]:
-        ranks = f", on {name_ranks(suspect.ranks)}" if findings.world_size > 1 else ""
-        lines.append(f"  {suspect.name}: {suspect.unbroken} unbroken, {suspect.resumed} resumed")
-        lines.append(f"      {suspect.where}{ranks}: {suspect.fix}")
+        where = f"{os.path.basename(suspect.line[0])}, line {suspect.line[1]}" if suspect.line else suspect.where
+        ranks = f", on {name_ranks(suspect.ranks)}" if findings.script.world_size > 1 else ""
+        values = f"{suspect.unbroken} before, {suspect.resumed} after the resume"
+        lines.append(f"  {suspect.name}: {'not restored' if suspect.unbroken.startswith('state ') else values}")
+        lines.append(f"      {where}{ranks}: {_fix(suspect, findings)}")
     if len(findings.suspects) > _MOST_SUSPECTS:
         lines.append(f"  and {len(findings.suspects) - _MOST_SUSPECTS} more, which --json lists")
     return lines

@@ -1,21 +1,22 @@
-"""Starts the user's command in a scratch folder, and ends all that it has started."""
+"""Starts the user's command in a scratch folder, and waits until it has done its part."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-import signal
+import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-from .records import ENVIRONMENT_VARIABLE, Records, RunSettings
+from .processes import end_all
+from .records import ENVIRONMENT_VARIABLE, Records, Settings
 
 _PROGRESS_SECONDS = 30
-_LAUNCHER_SECONDS = 5  # for srun or mpirun to end their ranks on other hosts
+_OTHER_RANKS_SECONDS = 20  # to finish their records, once rank 0 has
 _LAST_LINES = 20
 
 
@@ -23,97 +24,123 @@ class RunError(RuntimeError):
     """The command has not done what the check needs."""
 
 
+class Start(NamedTuple):
+    """How one start of the command went."""
+
+    records: Records
+    ending: Literal["halted", "finished", "failed", "timed out"]
+    output: str  # its last lines, as a sentence for an error
+
+
+def say(text: str) -> None:
+    """A line of progress."""
+    print(f"dt-ckpt check: {text}", file=sys.stderr, flush=True)
+
+
+def waiting_for(records: Records) -> str:
+    """What the unbroken run has yet to show."""
+    if not records.events("update"):
+        return "No optimizer step was seen"
+    steps, saves = len(records.events("update")), len(records.events("save"))
+    return f"{saves} save(s) in {steps} steps" if saves else f"No file was saved under {{out}} in {steps} steps"
+
+
 class Runner:
     """Every start gets the same ``{out}``, so that paths do not differ between runs."""
 
-    def __init__(self, command: Sequence[str], scratch: Path, timeout: float) -> None:
+    def __init__(self, command: Sequence[str], resume_with: Sequence[str], scratch: Path, timeout: float) -> None:
         self.out = scratch / "out"
-        self._command = [word.replace("{out}", str(self.out)) for word in command]
+        self._command, self._resume_with = command, resume_with
         self._scratch = scratch
         self._timeout = timeout
         self._starts = 0
+        (scratch / "hook").mkdir()
+        shutil.copy(Path(__file__).with_name("startup.py"), scratch / "hook" / "sitecustomize.py")
 
-    def error(self, text: str) -> RunError:
-        """With the end of the latest start's output."""
-        with open(self._scratch / "output", "rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - 100_000))
-            lines = file.read().decode(errors="replace").splitlines()
-        # Under torchrun, its own summary would be all that is shown.
-        launcher = next(
-            (n for n, line in enumerate(lines) if "distributed/elastic/multiprocessing/api.py:" in line), None
-        )
-        shown = lines[:launcher][-_LAST_LINES:] or lines[-_LAST_LINES:]
-        if not shown:
-            return RunError(f"{text} It printed nothing.")
-        return RunError("\n".join([f"{text} Its output ends with:", *(f"  | {line}" for line in shown)]))
-
-    def start(self, title: str, saves: int) -> Records:
-        """Run the command until it has saved ``saves`` times, or has ended well."""
+    def start(self, title: str, saved: Path | None = None, **options: Any) -> Start:
+        """Run the command in an empty folder, or resume it in a copy of ``saved``. ``options`` are ``Settings``."""
+        say(title)
         self._starts += 1
         records = Records(self._scratch / f"records-{self._starts}")
         records.folder.mkdir()
-        self.out.mkdir(exist_ok=True)
-        settings = json.dumps(RunSettings(str(self.out), str(records.folder), saves))
-        env = {**os.environ, ENVIRONMENT_VARIABLE: settings, "PYTHONUNBUFFERED": "1", "WANDB_MODE": "disabled"}
-        print(f"dt-ckpt check: {title}", file=sys.stderr, flush=True)
-        with open(self._scratch / "output", "wb") as output:
-            process = subprocess.Popen(
-                self._command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-            )
-            try:
-                self._wait(process, records, saves)
-            finally:
-                _end_all(process, f"{ENVIRONMENT_VARIABLE}={settings}".encode())
-        if refusals := records.read("refused"):
-            raise self.error(f"{refusals[min(refusals)]} Put {{out}} where the command takes the run's folder.")
-        return records
+        shutil.rmtree(self.out, ignore_errors=True)
+        if saved is None:
+            self.out.mkdir()
+        else:
+            shutil.copytree(saved, self.out, symlinks=True)
+        settings = Settings(str(Path(__file__).parent.parent), str(self.out), str(records.folder), **options)
+        words = [
+            word.replace("{out}", str(self.out)) for word in [*self._command, *(self._resume_with if saved else ())]
+        ]
+        status = self._run(words, json.dumps(settings._asdict()), records)
+        records.refresh()
+        output = _last_lines(self._scratch / "output")
+        for rank in records.ranks_with("refused"):
+            refusal = records.events("refused", rank)[0]
+            raise RunError(f"{refusal} Put {{out}} where the command takes the run's folder. {output}")
+        if records.events("halted"):
+            return Start(records, "halted", output)
+        if status is None:
+            return Start(records, "timed out", output)
+        return Start(records, "failed" if status else "finished", f"It exited with status {status}. {output}")
 
-    def _wait(self, process: subprocess.Popen[bytes], records: Records, saves: int) -> None:
+    def _environment(self, settings: str) -> dict[str, str]:
+        paths = filter(None, [str(self._scratch / "hook"), os.environ.get("PYTHONPATH")])
+        no_trackers = {
+            "WANDB_MODE": "disabled",
+            "MLFLOW_TRACKING_URI": (self._scratch / "mlruns").as_uri(),
+            "COMET_START_ONLINE": "0",
+            "NEPTUNE_MODE": "debug",
+        }
+        own = {ENVIRONMENT_VARIABLE: settings, "PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
+        return {**os.environ, **no_trackers, **own}
+
+    def _run(self, words: list[str], settings: str, records: Records) -> int | None:
+        """The command's exit status, or None if it had to be ended."""
+        with open(self._scratch / "output", "wb") as output:
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            process = subprocess.Popen(words, env=self._environment(settings), start_new_session=True, **streams)
+            try:
+                return self._wait(process, records)
+            finally:
+                end_all(process, settings)
+
+    def _wait(self, process: subprocess.Popen[bytes], records: Records) -> int | None:
         began = last_line = time.monotonic()
-        while not (records.read("stopped") or records.read("refused")):
-            if process.poll() == 0:
-                return
-            if process.returncode is not None:
-                raise self.error(f"The command failed with status {process.returncode}.")
-            now = time.monotonic()
-            progress = f"{len(records.steps())} of {saves} saves after {now - began:.0f} s"
-            if now - began > self._timeout:
-                raise self.error(f"The command has made {progress}. Have it save more often, or raise --timeout.")
+        deadline, has_told_the_size = began + self._timeout, False
+        while process.poll() is None and (now := time.monotonic()) < deadline:
+            records.refresh()
+            if records.ranks_with("refused") or _have_all_ended(records):
+                return None
+            if records.events("halted"):
+                deadline = min(deadline, now + _OTHER_RANKS_SECONDS)
+            if records.saves() and not has_told_the_size:
+                has_told_the_size = True
+                size, free = records.saves()[0].size / 2**20, shutil.disk_usage(self._scratch).free / 2**20
+                say(
+                    f"a save takes {size:.1f} MiB. The check needs about ten times that in {self._scratch}, where "
+                    f"{free:,.0f} MiB are free"
+                )
             if now - last_line > _PROGRESS_SECONDS:
                 last_line = now
-                print(f"dt-ckpt check: {progress}", file=sys.stderr, flush=True)
-            time.sleep(0.05)
+                say(f"after {now - began:.0f} s: {waiting_for(records)}")
+            time.sleep(0.02)
+        return process.returncode
 
 
-def _marked_processes(mark: bytes) -> set[int]:
-    """On Linux, those with this in their environment. torchrun's ranks are in sessions of their own."""
-    pids = set()
-    for path in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if mark in (path / "environ").read_bytes().split(b"\0"):
-                pids.add(int(path.name))
-    return pids
+def _have_all_ended(records: Records) -> bool:
+    """Whether rank 0 has halted, and the others have recorded that update too."""
+    if not records.events("halted"):
+        return False
+    last = records.moments(0)[-1:]
+    return all(records.moments(rank)[-1:] == last for rank in records.ranks_with("update"))
 
 
-def _end_all(process: subprocess.Popen[bytes], mark: bytes) -> None:
-    def send(pid: int, number: int) -> None:
-        with contextlib.suppress(OSError):
-            os.kill(pid, number)
-
-    endings = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, endings)  # a second Ctrl-C must not cut this short
-    try:
-        send(-process.pid, signal.SIGTERM)
-        others = _marked_processes(mark) - {process.pid}
-        for pid in others:
-            send(pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_LAUNCHER_SECONDS)
-        send(-process.pid, signal.SIGKILL)
-        process.wait()
-        while others := _marked_processes(mark):
-            for pid in others:
-                send(pid, signal.SIGKILL)
-            time.sleep(0.01)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+def _last_lines(path: Path) -> str:
+    with open(path, "rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - 100_000))
+        lines = file.read().decode(errors="replace").splitlines()
+    # Under torchrun, its own summary would be all that is shown.
+    launcher = next((n for n, line in enumerate(lines) if "distributed/elastic/multiprocessing/api.py:" in line), None)
+    shown = lines[:launcher][-_LAST_LINES:] or lines[-_LAST_LINES:]
+    return "\n".join(["Its output ends with:", *(f"  | {line}" for line in shown)]) if shown else "It printed nothing."

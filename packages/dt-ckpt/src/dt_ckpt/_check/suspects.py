@@ -1,191 +1,217 @@
-"""Compares the variables of an unbroken and a resumed run as a step begins, and ranks those that differ.
+"""Finds the variables that a resume has lost, and ranks them.
 
-A value is a suspect if both runs have it, the two unbroken runs agree on it, and the resumed run does not. Last step's
-temporaries do not exist yet in the resumed run, and timers differ between the unbroken ones.
+The unbroken run and the resumed one are compared at the first moment after the save that both reach, when their
+weights are still the same. A value that differs there is lost, unless the script sets it afresh before it is used.
 """
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import enum
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
-from .records import Node
+from .advice import Cause
+from .graphs import Graph, Labels, Pair, digest_at, node_at, pairs
+from .records import INPUT, Loop
 
-T = TypeVar("T")
+
+class Views(NamedTuple):
+    """The variables at one moment."""
+
+    name: str
+    unbroken: Graph
+    resumed: Graph
+    repeated: Graph  # in a second resume from the same save; empty if there was none
 
 
-@dataclasses.dataclass(frozen=True)
-class Moments(Generic[T]):
-    """One thing at each moment that is compared. The last three may be missing."""
+class Evidence(NamedTuple):
+    """All that is known about one rank's resume."""
 
-    unbroken: T
-    repeated: T  # the second unbroken run
-    resumed: T
-    at_save: T  # the unbroken run, a little earlier
-    at_start: T  # the unbroken run, as its first step began
-    on_rank0: T  # the unbroken run's first rank
+    moments: list[Views]  # until the end of the first update
+    at_end: Views | None  # a later moment, if the weights still agree there
+    at_start: Graph  # at the unbroken run's first forward pass
+    loops: list[Loop]
+    has_gradients: bool  # that no update had used at the save
+    is_repeatable: bool  # whether the two resumes had the same weights throughout
 
 
 class Likelihood(enum.IntEnum):
-    """Of being the cause, most likely first. From ``DOUBTFUL`` on, such values may differ in a correct script."""
+    """Of being the cause of a divergence, most likely first."""
 
     GENERATOR = enum.auto()
     OBJECT = enum.auto()
     STREAM = enum.auto()
-    DATA_STARTS_OVER = enum.auto()
-    VALUE = enum.auto()
-    DOUBTFUL = enum.auto()  # such as a copy of the model that is made after the resume
     GRADIENT = enum.auto()
+    VALUE = enum.auto()
+    BATCH = enum.auto()
     CONSTANT = enum.auto()  # such as the steps that remain
-    COMPUTED = enum.auto()  # in this very step, so probably from the cause
+    TEMPORARY = enum.auto()  # it is set in each step, so probably from the cause
 
 
 @dataclasses.dataclass
 class Suspect:
-    """What the check reports."""
+    """A value that differs."""
 
     name: str
     where: str
+    line: tuple[str, int] | None
     unbroken: str
     resumed: str
-    fix: str
-    step: int  # that was beginning
+    cause: Cause
+    owner: str  # what would have to be saved
     likelihood: Likelihood
+    labels: Labels
+    could_feed_the_batch: bool = False
+    step: int = 0  # of the save
     ranks: list[int] = dataclasses.field(default_factory=list)
 
     @property
-    def needs_a_divergence(self) -> bool:
-        """Whether it means nothing while the checkpoints agree."""
-        return self.likelihood >= Likelihood.DOUBTFUL or self.likelihood in _DRAWS
+    def is_lost(self) -> bool:
+        """Whether it counts while the weights agree. A global stream that differs may never be used."""
+        return self.likelihood in (Likelihood.GENERATOR, Likelihood.OBJECT, Likelihood.VALUE)
+
+    @property
+    def explains_a_divergence(self) -> bool:
+        """Whether it counts in a script that is not deterministic."""
+        return self.likelihood <= Likelihood.BATCH
 
 
-_DRAWS = (Likelihood.STREAM, Likelihood.DATA_STARTS_OVER)
-_UNITS = ("module", "stateful", "collection", "tensor")  # what differs inside one is reported once
-_MISSING = Node("object", digest="missing")
-_PLAIN_FIX = "keep it in a dict in state"
-_LOADER_FIX = "give step_loader start_step=, or put a ResumableLoader in state"
+def find(evidence: Evidence) -> list[Suspect]:
+    """One rank's suspects, most likely first, with one for each object."""
+    found: dict[tuple[str, str], Suspect] = {}
+    first, loaders = evidence.moments[0], []
+    for views in filter(None, [first, evidence.at_end]):
+        for pair in pairs(views.unbroken, views.resumed):
+            if pair.first.kind == "loader" and views is first:
+                loaders.append(pair.name)
+            if pair.first.digest == pair.second.digest or not (suspect := _judge(pair, views, evidence)):
+                continue
+            is_a_field = not pair.owner and pair.labels != pair.variable and suspect.likelihood is Likelihood.VALUE
+            key = pair.scope, pair.name.removesuffix(pair.labels[-1]) if is_a_field else pair.owner or pair.name
+            if key not in found or (views is first and suspect.likelihood < found[key].likelihood):
+                found[key] = suspect
+    suspects = sorted(found.values(), key=lambda suspect: suspect.likelihood)
+    if (batch := _next_batch(evidence, loaders)) is None or batch.labels in [suspect.labels for suspect in suspects]:
+        return suspects
+    # What restarts at 0.0, inf or None is mostly a sum of losses or a best score, and seldom why the batch differs.
+    causes = [each for each in suspects if each.likelihood < Likelihood.VALUE or each.could_feed_the_batch]
+    others = [each for each in suspects if each not in causes and each.likelihood is not Likelihood.TEMPORARY]
+    return [*causes, batch, *others]
 
 
-class _Visit(NamedTuple):
-    nodes: Moments[Node]
-    where: str
-    path: str
-    owner: str = ""  # the path of the outermost unit around it
-    owner_kind: str = ""
-
-
-def find(graphs: Moments[list[Node]], step: int) -> list[Suspect]:
-    """One rank's suspects, most likely first. All graphs are walked at once, since a value can have several names."""
-    suspects: dict[tuple[str, str], Suspect] = {}
-    loaders = []
-    seen = set()
-    roots = [graph[0] if graph else _MISSING for graph in vars(graphs).values()]
-    pending = collections.deque([_Visit(Moments(*roots), "", "")])
-    while pending:
-        visit = pending.popleft()
-        nodes = visit.nodes
-        if (id(nodes.unbroken), id(nodes.resumed)) in seen:
-            continue
-        seen.add((id(nodes.unbroken), id(nodes.resumed)))
-        if nodes.unbroken.kind == "loader":
-            loaders.append(visit)
-        if not visit.owner and nodes.unbroken.kind in _UNITS:
-            visit = visit._replace(owner=visit.path, owner_kind=nodes.unbroken.kind)
-        if nodes.repeated.digest == nodes.unbroken.digest != nodes.resumed.digest and (suspect := _judge(visit, step)):
-            key = visit.where, visit.owner or visit.path
-            if key not in suspects or suspect.likelihood < suspects[key].likelihood:
-                suspects[key] = suspect
-        for label in nodes.unbroken.children:
-            if label in nodes.resumed.children and label in nodes.repeated.children:
-                pending.append(_enter(graphs, visit, label))
-    if any(node.brief == "ResumableLoader" and node.is_saved for node in graphs.unbroken):
-        for suspect in suspects.values():
-            if suspect.fix == _PLAIN_FIX and suspect.unbroken.isdecimal():
-                suspect.fix = f"take it from loader.epoch or loader.position, or {_PLAIN_FIX}"
-    return _ranked(list(suspects.values()), loaders)
-
-
-def _enter(graphs: Moments[list[Node]], visit: _Visit, label: str) -> _Visit:
-    pairs = zip(vars(graphs).values(), vars(visit.nodes).values(), strict=True)
-    nodes = Moments(*(graph[node.children[label]] if label in node.children else _MISSING for graph, node in pairs))
-    if nodes.unbroken.kind == "scope":
-        return _Visit(nodes, where=label, path="")
-    return visit._replace(nodes=nodes, path=visit.path + label)
-
-
-def _judge(visit: _Visit, step: int) -> Suspect | None:
-    """None for what a resume is meant to change."""
-    nodes = visit.nodes
-    unbroken, resumed = nodes.unbroken, nodes.resumed
-    is_constant = nodes.at_start.digest == nodes.at_save.digest == unbroken.digest
-    changed_since_save = nodes.at_save.digest != unbroken.digest
-    if is_constant and (unbroken.brief, resumed.brief) == ("0", str(step)):  # what resume() has returned
+def _judge(pair: Pair, views: Views, evidence: Evidence) -> Suspect | None:
+    """None for what a resume is meant to change, and for timers."""
+    node, labels, is_first = pair.first, pair.labels, views is evidence.moments[0]
+    everywhere = [*evidence.moments, *filter(None, [evidence.at_end])]
+    if "clock" in (node.kind, pair.second.kind) or pair.variable[-1:] == (INPUT,) or _is_a_timer(pair, evidence):
         return None
-    if unbroken.kind == "stream":
-        if is_constant:  # nothing draws from it
+    if is_first and any(_agree(later, labels) for later in evidence.moments[1:]):
+        return None
+    first = evidence.moments[0]
+    if not is_first and digest_at(first.resumed, labels) not in (None, digest_at(first.unbroken, labels)):
+        return None  # it has been judged there
+    digests = [digest_at(evidence.at_start, labels), *(digest_at(each.unbroken, labels) for each in everywhere)]
+    at_start = node_at(evidence.at_start, labels)
+    cause: Cause = "not saved"
+    if node.kind == "stream":
+        likelihood, cause = Likelihood.STREAM, "global stream"
+        if len(set(digests)) == 1 or not is_first:  # nothing draws from it, or it follows from something else
             return None
-        likelihood, fix = Likelihood.STREAM, "make sure that each step begins with dt_rand.seed_step(seed, step)"
-    elif unbroken.kind == "gradient":  # those of the last step are often still there, and harmless
-        likelihood, fix = Likelihood.GRADIENT, "gradients are not saved: save only after optimizer.step()"
-    elif unbroken.kind == "mode":
-        likelihood, fix = Likelihood.OBJECT, "it is not saved: set it from the step, in every step"
-    elif unbroken.is_saved and changed_since_save and resumed.digest == nodes.at_save.digest:
-        likelihood, fix = Likelihood.OBJECT, "it changes after save(): save last in the step"
-    elif unbroken.is_saved and not is_constant and resumed.digest == nodes.on_rank0.digest:
-        likelihood, fix = Likelihood.DOUBTFUL, "rank 0's was restored: put it in per_rank"
-    elif is_constant:
-        likelihood = Likelihood.DOUBTFUL if visit.owner_kind == "module" else Likelihood.CONSTANT
-        fix = "it depends on what resume() has done: set it before that"
-    elif (
-        unbroken.kind == "tensor"
-        and changed_since_save
-        and not unbroken.is_saved
-        and visit.owner_kind not in ("module", "stateful")
-    ):
-        starts_over = resumed.digest == nodes.at_start.digest
-        likelihood = Likelihood.DATA_STARTS_OVER if starts_over else Likelihood.COMPUTED
-        fix = _LOADER_FIX
+    elif node.kind == "gradient":  # those of the last step are often still there, and harmless
+        likelihood, cause = Likelihood.GRADIENT, "gradient"
+        if not evidence.has_gradients:
+            return None
+    elif _is_temporary(pair, evidence):
+        likelihood, cause = Likelihood.TEMPORARY, "temporary"
+    elif len(set(digests)) == 1 and (is_first or not node.is_saved):
+        is_weight = pair.owner_kind == "module" and node.kind == "tensor"
+        likelihood, cause = Likelihood.OBJECT if is_weight else Likelihood.CONSTANT, "constant"
+        if views.repeated and digest_at(views.repeated, labels) != pair.second.digest:
+            cause = "no seed"
+        if not is_weight and node.brief == "0" and pair.second.brief.isdecimal():  # the step to begin at
+            return None
+    elif node.is_saved:
+        likelihood, cause = Likelihood.OBJECT, "changed outside" if is_first else "differs later"
+    elif at_start is not None and at_start.is_saved:
+        likelihood, cause = Likelihood.OBJECT, "reassigned"
+    elif node.kind == "generator":
+        likelihood = Likelihood.GENERATOR
+    elif pair.owner_kind in ("module", "stateful"):
+        likelihood = Likelihood.OBJECT
     else:
-        likelihood, fix = _as_forgotten(visit)
-        if likelihood == Likelihood.VALUE and resumed.brief == "None":  # a working variable that is still to be set
-            likelihood = Likelihood.CONSTANT
-        elif likelihood == Likelihood.VALUE and changed_since_save and not visit.owner:
-            likelihood = Likelihood.DOUBTFUL
-    return Suspect(visit.path, visit.where, unbroken.brief, resumed.brief, fix, step, likelihood)
+        likelihood, cause = Likelihood.VALUE, "container" if pair.owner else "plain value"
+    owner = pair.owner or pair.name
+    could_feed = likelihood is Likelihood.VALUE and pair.second.brief not in ("0.0", "inf", "None")
+    briefs = node.brief, pair.second.brief
+    return Suspect(pair.name, pair.scope, pair.line, *briefs, cause, owner, likelihood, labels, could_feed)
 
 
-def _as_forgotten(visit: _Visit) -> tuple[Likelihood, str]:
-    node = visit.nodes.unbroken
-    if node.kind == "generator":
-        return Likelihood.GENERATOR, f'add "{visit.path}" to state, or to per_rank if it differs by rank'
-    if node.kind == "buffer":
-        return Likelihood.OBJECT, "register it with persistent=True"
-    if node.is_saved and visit.owner_kind == "module":
-        return Likelihood.OBJECT, "make it a buffer, or return it from get_extra_state()"
-    if node.is_saved:
-        return Likelihood.OBJECT, "have state_dict() return it, and do not set it again after resume()"
-    if visit.owner_kind in ("module", "stateful"):
-        return Likelihood.OBJECT, f'add "{visit.owner}" to state'
-    if visit.owner:
-        return Likelihood.VALUE, f'add "{visit.owner}" to state, and change it in place'
-    return Likelihood.VALUE, _PLAIN_FIX
+def _agree(views: Views, labels: Labels) -> bool:
+    """Whether a value, and all within it, is the same in both runs."""
+    first, second = node_at(views.unbroken, labels), node_at(views.resumed, labels)
+    if first is None or second is None:
+        return False
+    within = pairs(views.unbroken, views.resumed, Pair(labels, first, second))
+    return all(pair.first.digest == pair.second.digest for pair in within)
 
 
-def _ranked(suspects: list[Suspect], loaders: list[_Visit]) -> list[Suspect]:
-    """Of the tensors that this step has loaded or computed, only one is kept, under the name of a loader."""
-    suspects.sort(key=lambda suspect: suspect.likelihood)
-    computed = [suspect for suspect in suspects if suspect.fix == _LOADER_FIX]
-    others = [suspect for suspect in suspects if suspect.fix != _LOADER_FIX]
-    draws_differ = any(suspect.likelihood in (Likelihood.GENERATOR, Likelihood.STREAM) for suspect in others)
-    if not computed or (draws_differ and not loaders):
-        return others
-    batch = computed[0]
-    if not loaders:  # then it need not be a batch at all
-        batch.likelihood = Likelihood.COMPUTED
-    if others and batch.likelihood == Likelihood.COMPUTED:
-        batch.fix = f"it may follow from the above; if not, {batch.fix}"
-    if loaders:
-        batch.name += f", from {' or '.join(loader.path for loader in loaders[:3])}"
-    return sorted([*others, batch], key=lambda suspect: suspect.likelihood)
+def _is_a_timer(pair: Pair, evidence: Evidence) -> bool:
+    """A number on which two resumes from one save disagree, while their weights agree."""
+    views = [*evidence.moments, *filter(None, [evidence.at_end])] if evidence.is_repeatable else evidence.moments[:1]
+    is_of_numbers = pair.first.kind == "scalar" or pair.first.kind == "collection"
+    labels = [pair.labels]
+    for each in views if pair.first.kind == "collection" else ():
+        node = node_at(each.resumed, pair.labels)
+        labels += [(*pair.labels, label) for label in list(node.children)[-1:]] if node else []
+    return is_of_numbers and any(
+        each.repeated and digest_at(each.repeated, path) != digest_at(each.resumed, path)
+        for each in views
+        for path in labels
+    )
+
+
+def _is_temporary(pair: Pair, evidence: Evidence) -> bool:
+    """Whether it is plain data in a variable that each step assigns before it reads it, or that lasts only a step."""
+    variable = node_at(evidence.moments[0].unbroken, pair.variable) or pair.first
+    if variable.kind not in ("tensor", "scalar", "collection") and not variable.digest.startswith("dict "):
+        return False
+    if len(pair.variable) != 2:  # it is in a closure or a generator
+        return False
+    scope, name = pair.variable
+    if node_at(evidence.moments[-1].unbroken, (scope,)) is None:
+        return True
+    for loop in reversed(evidence.loops):
+        if (
+            scope.endswith("global" if loop.function == "<module>" else f" {loop.function}()")
+            and name in loop.assigns_first
+        ):
+            return loop.assigns_first[name]
+    return False
+
+
+def _next_batch(evidence: Evidence, loaders: list[str]) -> Suspect | None:
+    """The first tensor that this step has loaded or computed, if the model's input differs."""
+    views = next((views for views in evidence.moments if node_at(views.unbroken, ("the process", INPUT, "[0]"))), None)
+    if views is None:
+        return None
+    given = {id(node) for node in _reachable(views.unbroken, ("the process", INPUT))}
+    differing = [pair for pair in pairs(views.unbroken, views.resumed) if pair.first.digest != pair.second.digest]
+    tensors = [pair for pair in differing if pair.first.kind == "tensor"]
+    if not (inputs := [pair for pair in tensors if id(pair.first) in given]):
+        return None
+    variables = [pair for pair in [*inputs, *tensors] if pair.labels[0] != "the process"]
+    pair = next((pair for pair in variables if pair in inputs or _is_temporary(pair, evidence)), inputs[0])
+    if views.repeated and digest_at(views.repeated, pair.labels) != pair.second.digest:
+        return None  # it is random, and a stream or a generator tells why
+    name = pair.name + (f", from {' or '.join(loaders[:3])}" if loaders else "")
+    return Suspect(
+        name, pair.scope, pair.line, pair.first.brief, pair.second.brief, "batch", name, Likelihood.BATCH, pair.labels
+    )
+
+
+def _reachable(graph: Graph, labels: Labels) -> list[object]:
+    nodes = list(filter(None, [node_at(graph, labels)]))
+    for node in nodes:  # it grows
+        if node.kind != "tensor" and len(nodes) < 1000:
+            nodes += [graph[number] for number in node.children.values()]
+    return list(nodes)

@@ -1,7 +1,8 @@
 """Fingerprints all that the user's frames can reach, within bounds, and without running the user's code.
 
 The walk enters the user's own objects, containers, closures and modules. Of a library's objects it enters only those
-that hold training state; the insides of loader iterators, loggers and progress bars differ after any resume. Types are
+that hold training state, and looks in the others for objects of the user's; the insides of loader iterators, loggers
+and progress bars differ after any resume. Types are
 tested with ``issubclass(type(x))``, because ``isinstance`` would run a ``__class__`` property.
 """
 
@@ -10,6 +11,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import logging
 import os
 import site
 import sys
@@ -27,7 +29,8 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from .._common.torch_internals import module_contents
 from .._files.trees import NAMESPACES
 from . import fingerprints
-from .records import Fingerprint, Kind, Node, Variables
+from .loops import assignments
+from .records import INPUT, Fingerprint, Kind, Node, Variables
 
 _DEEPEST = 30
 _MOST_VALUES = 100_000
@@ -35,7 +38,8 @@ _MOST_ITEMS = 200  # of one container: its first and its last hundred
 _MOST_UNRELATED_ITEMS = 20  # a dict up to this size is taken for a set of variables, each a suspect of its own
 _MOST_BYTES_EACH = 8 << 20
 _MOST_BYTES = 1 << 30
-_DT_PACKAGES = {"dt_ckpt", "dt_dist", "dt_log", "dt_rand", "dt_cli_parse"}
+_DT_PACKAGES = {"dt_ckpt", "dt_dist", "dt_log", "dt_rand", "dt_cli_parse", "dt_ckpt_check"}
+_MOST_LIBRARY_PARTS = 1000  # that are searched in one of its objects
 _WRAPPER_MODULES = ("torch.nn.parallel", "torch._dynamo", "torch.distributed")  # their attributes are bookkeeping
 
 Contents = dict[str, object]  # by label
@@ -43,6 +47,7 @@ Contents = dict[str, object]  # by label
 
 class _Scope(NamedTuple):
     variables: Contents
+    lines: dict[str, tuple[str, int]]
 
 
 class _Leaf(NamedTuple):
@@ -64,13 +69,14 @@ def _is(value: object, *kinds: type) -> bool:
 
 
 class UserCode:
-    """Tells the user's files from libraries. ``script`` counts with its package, even if that is installed."""
+    """Tells the user's files from libraries. The script counts with its package, even if that is installed."""
 
-    def __init__(self, script: types.FrameType) -> None:
-        self._package = script.f_globals.get("__package__", "") or ""
+    def __init__(self, script: Mapping[str, Any]) -> None:
+        self._package = script.get("__package__") or ""
         libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
         self._libraries = tuple(os.path.join(folder, "") for folder in libraries)
-        self._script = script.f_code.co_filename
+        self._script = script.get("__file__")
+        self._by_file: dict[tuple[str, str], bool] = {}
 
     def has_globals(self, names: Mapping[str, Any]) -> bool:
         """Whether these are the globals of one of the user's modules."""
@@ -81,8 +87,11 @@ class UserCode:
             return True
         if not isinstance(file, str):
             return False
-        is_installed = file.startswith(self._libraries) or "site-packages" in file or Path(file).match("bin/*")
-        return not is_installed or file == self._script or name[0] == self._package.partition(".")[0]
+        if (name[0], file) not in self._by_file:
+            is_installed = file.startswith(self._libraries) or "site-packages" in file or Path(file).match("bin/*")
+            is_the_scripts = file == self._script or name[0] == self._package.partition(".")[0]
+            self._by_file[name[0], file] = name != ["sitecustomize"] and (is_the_scripts or not is_installed)
+        return self._by_file[name[0], file]
 
     def has_class(self, kind: type) -> bool:
         """Whether the user has written it."""
@@ -107,8 +116,21 @@ def _dotted(attributes: Mapping[str, object]) -> Contents:
     return {f".{name}": value for name, value in attributes.items() if not name.startswith("__")}
 
 
-def _scope(variables: Mapping[str, object]) -> _Scope:
-    return _Scope({name: value for name, value in variables.items() if name.isidentifier() and name[:2] != "__"})
+def _scope(variables: Mapping[str, object], code: types.CodeType | None = None) -> _Scope:
+    named = {name: value for name, value in variables.items() if name.isidentifier() and name.strip("_")}
+    lines = {}
+    if code is not None:
+        assigned = assignments(code, "STORE_")
+        lines = {name: (code.co_filename, assigned.get(name, code.co_firstlineno)) for name in named}
+    return _Scope({name: value for name, value in named.items() if name[:2] != "__"}, lines)
+
+
+def _attribute_lines(kind: type) -> dict[str, tuple[str, int]]:
+    start = vars(kind).get("__init__")
+    if type(start) is not types.FunctionType or not os.path.exists(start.__code__.co_filename):
+        return {}
+    code = start.__code__
+    return {f".{name}": (code.co_filename, line) for name, line in assignments(code, "STORE_ATTR").items()}
 
 
 def _place(code: types.CodeType) -> str:
@@ -124,13 +146,13 @@ def read_variables(frame: types.FrameType, user: UserCode, saved: Iterable[objec
         frames.append(frames[-1].f_back)
     for caller in reversed(frames):
         if user.has_globals(caller.f_globals):
-            scopes[f"{os.path.basename(caller.f_code.co_filename)}, global"] = _scope(caller.f_globals)
-            scopes[_place(caller.f_code)] = _scope(caller.f_locals)
+            scopes.setdefault(f"{os.path.basename(caller.f_code.co_filename)}, global", _scope(caller.f_globals))
+            scopes[_place(caller.f_code)] = _scope(caller.f_locals, caller.f_code)
     for module in list(sys.modules.values()):
         if type(module) is types.ModuleType and user.has_globals(vars(module)):
             scopes.setdefault(f"{os.path.basename(vars(module).get('__file__') or '')}, global", _scope(vars(module)))
     streams = {name: _Leaf("stream", found) for name, found in fingerprints.of_global_streams().items()}
-    scopes["the process"] = _Scope({**streams, "the model's input": inputs})
+    scopes["the process"] = _Scope({**streams, INPUT: inputs}, {})
     walk = _Walk(user)
     walk.run(scopes)
     walk.mark_as_saved(saved)
@@ -186,13 +208,13 @@ class _Walk:
         if type(value) is _Leaf:
             kind, value = value
         if type(value) is _Scope:
-            node.kind = "scope"
+            node.kind, node.lines = "scope", value.lines
             return value.variables
         contents: Contents = {}
         if type(value) is Fingerprint:
             node.digest, node.brief = value
         elif _is(value, *fingerprints.SCALARS):
-            node.kind = "scalar"
+            node.kind = "clock" if fingerprints.is_clock_reading(value) else "scalar"
             node.digest, node.brief = fingerprints.of_scalar(value)
         elif _is(value, *fingerprints.GENERATORS):
             node.kind = "generator"
@@ -210,6 +232,7 @@ class _Walk:
         else:
             node.digest = node.brief = type(value).__name__
             node.kind, contents = self._insides(value)
+            node.lines = _attribute_lines(type(value)) if self._user.has_class(type(value)) else {}
         node.kind = kind or node.kind
         return contents
 
@@ -261,17 +284,36 @@ class _Walk:
             attributes = _attributes(value)
             return "loader", {f".{name}": attributes.get(name) for name in ("dataset", "sampler", "batch_sampler")}
         is_stateful = hasattr(kind, "load_state_dict") and hasattr(kind, "state_dict")
-        node_kind: Kind = "stateful" if is_stateful else "object"
+        is_environment = hasattr(kind, "reset") and hasattr(kind, "step")
+        node_kind: Kind = "stateful" if is_stateful or is_environment else "object"
         packages = kind.__module__.split(".")
         if self._user.has_class(kind):
             return node_kind, _dotted(_attributes(value)) | {".__class__": kind}
         if is_stateful and (packages[0] == "torch" or _DT_PACKAGES.intersection(packages)):
             return "stateful", _dotted(value.state_dict())  # these are known to do no more than that
         is_sampler_or_dataset = _is(value, Sampler, Dataset)
-        if is_stateful or is_sampler_or_dataset or _is(value, *NAMESPACES):
-            public = {name: part for name, part in _attributes(value).items() if not name.startswith("_")}
+        if is_stateful or is_environment or is_sampler_or_dataset or _is(value, *NAMESPACES):
+            parts = _attributes(value).items()
+            public = {name: part for name, part in parts if name[0] != "_" or _is(part, *fingerprints.GENERATORS)}
             return node_kind, _dotted(public)
-        return "object", {}
+        return "object", self._users_objects_in(value)
+
+    def _users_objects_in(self, value: object) -> Contents:
+        """Such as the callbacks of a framework's trainer."""
+        found, parts, seen = {}, [("", value)], {id(value)}
+        for path, part in parts:  # it grows
+            if type(part) in (list, tuple):
+                inner: Contents = {f"[{number}]": item for number, item in enumerate(part[:_MOST_ITEMS])}  # type: ignore[index]
+            else:
+                inner = {} if _is(part, type, types.ModuleType, logging.Logger) else _dotted(_attributes(part))
+            for label, item in inner.items():
+                if id(item) not in seen and len(seen) < _MOST_LIBRARY_PARTS and not _is(item, *fingerprints.SCALARS):
+                    seen.add(id(item))
+                    if self._user.has_class(type(item)):
+                        found[path + label] = item
+                    elif not _is(item, nn.Module, torch.Tensor, Iterator):
+                        parts.append((path + label, item))
+        return found
 
     def _captured(self, value: Any) -> Contents:
         """What a callable or a suspended generator keeps."""
@@ -282,7 +324,7 @@ class _Walk:
         if _is(value, types.GeneratorType):
             frame = value.gi_frame
             is_the_users = frame is not None and self._user.has_globals(frame.f_globals)
-            return {_place(value.gi_code): _scope(frame.f_locals)} if is_the_users else {}
+            return {_place(value.gi_code): _scope(frame.f_locals, value.gi_code)} if is_the_users else {}
         if not self._user.has_globals(value.__globals__):
             return {".__wrapped__": vars(value).get("__wrapped__")}
         cells = {}
@@ -292,12 +334,11 @@ class _Walk:
             except ValueError:  # not set
                 continue
         closure = f"{os.path.basename(value.__code__.co_filename)}, the closure of {value.__name__}()"
-        return {closure: _scope(cells), ".__defaults__": value.__defaults__} | _dotted(vars(value))
+        return {closure: _scope(cells, value.__code__), ".__defaults__": value.__defaults__} | _dotted(vars(value))
 
     def _module(self, module: nn.Module) -> Contents:
         parts = module_contents(module)
-        unsaved = {name: _Leaf("buffer", buffer) for name, buffer in parts.unsaved_buffers.items()}
-        contents = _dotted(parts.saved | unsaved)
+        contents = _dotted(parts.saved | parts.unsaved_buffers)
         is_the_users = any(map(self._user.has_class, type(module).__mro__))
         if is_the_users or not type(module).__module__.startswith(_WRAPPER_MODULES):
             contents |= _dotted(

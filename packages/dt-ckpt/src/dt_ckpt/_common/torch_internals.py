@@ -123,6 +123,12 @@ def is_compiled_call(code: CodeType) -> bool:
     return code.co_name == "_fn" and "cleanups" in code.co_varnames
 
 
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``torch.compiler.disable``, which would import the compiler at once."""
+    wrapped: Callable[..., Any] = torch._compile._disable_dynamo(lambda *args: function(*args))  # it marks it
+    return wrapped
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The table of the module's own parameters. ``named_parameters`` may have been overridden."""
     return module._parameters

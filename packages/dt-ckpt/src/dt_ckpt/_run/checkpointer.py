@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
 from .._common.checks import whole_number
+from .._common.conventions import observer
 from .._common.errors import warn_user
 from .._common.meeting import Meeting
 from .._common.paths import local_path
@@ -88,6 +89,11 @@ class Checkpointer:
         self._config = Config(config)
         retention = Retention(keep_last, keep_every, keep_best, best_mode)
         folder = RunFolder(Path(local_path(directory)).absolute())
+        self._observer = None if read_only else observer()
+        if self._observer is not None:
+            self._observer.created(folder.path)
+        if observer() is not None:
+            mirror = None  # the real run's is left alone
         self._run = Run(folder, retention, None if mirror is None else Mirroring(mirror, folder, retention, group))
         self._snapshots = Snapshots() if background else None
         self._read_only = read_only
@@ -182,6 +188,8 @@ class Checkpointer:
             run.continue_from(loaded.checkpoint)
             if meeting.index == 0:
                 _report(restore, loaded.checkpoint, run)
+        if self._observer is not None:
+            self._observer.resumed(restore.step, self._tracked.entries())
         return restore.step
 
     def save(self, step: int, *, metric: SupportsFloat | None = None) -> None:
@@ -214,6 +222,9 @@ class Checkpointer:
             write()
         else:
             self._background.start(write)
+        if self._observer is not None:
+            self.wait()
+            self._observer.saved(step, self._tracked.entries())
 
     def wait(self) -> None:
         """Wait for the background write, and then for the uploads. If the write has failed, all ranks raise."""

@@ -80,6 +80,10 @@ class TrackedState:
         wrapped = [optimizer for value in stateful.values() for optimizer in optimizers_in(value)]
         self.watcher.watch(wrapped, [value for value in stateful.values() if isinstance(value, nn.Module)])
 
+    def entries(self) -> list[object]:
+        """The objects in ``state`` and ``per_rank``."""
+        return [entry for section in self.sections.values() for entry in section.values()]
+
     def begin_resume(self, keep_settings: list[str]) -> None:
         """Call at each ``resume``. What the program has built up to the first one counts as its own."""
         self._is_rollback, self._has_begun = self._has_begun, True

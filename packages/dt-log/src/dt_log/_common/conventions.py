@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from pathlib import Path
+from typing import Literal, Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -13,7 +14,9 @@ T = TypeVar("T")
 Resizing = Literal["load rank 0's", "keep fresh"]
 
 _RESIZING = "__dt_resizing__"
-_RESEEDS = "dt_step_reseeds"  # it is kept on the sys module, where vendored copies find it too
+# These two are kept on the sys module, where vendored copies find them too.
+_RESEEDS = "dt_step_reseeds"
+_OBSERVER = "dt_checkpoint_observer"
 
 
 def when_resized(policy: Resizing) -> Callable[[type[T]], type[T]]:
@@ -41,3 +44,24 @@ def step_reseeds() -> int:
     """How often this process has called ``note_step_reseed``."""
     count: int = vars(sys).get(_RESEEDS, 0)
     return count
+
+
+class Observer(Protocol):
+    """What a ``Checkpointer`` tells ``dt-ckpt check``, if the script runs under it."""
+
+    def created(self, folder: Path) -> None: ...
+
+    def resumed(self, step: int, entries: list[object]) -> None: ...
+
+    def saved(self, step: int, entries: list[object]) -> None: ...
+
+
+def set_observer(new: Observer) -> None:
+    """Make it the one of this process."""
+    vars(sys)[_OBSERVER] = new
+
+
+def observer() -> Observer | None:
+    """The one that ``set_observer`` was given, if any."""
+    found: Observer | None = vars(sys).get(_OBSERVER)
+    return found

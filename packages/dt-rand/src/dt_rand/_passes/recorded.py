@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -143,14 +144,25 @@ class _BatchMaker:
         if request.states is None:
             samples = fetch_samples(dataset, request.indices) if self.is_batched else dataset[request.indices]
             return self.collate(samples)
-        generators.write(request.states)
+        states, plain = request.states, _Request(request.indices)
+        generators.write(states)
         known = generators.held()
-        content = self._load(dataset, _Request(request.indices), generators)
-        generators.search()
-        if all(known.get(path) is now for path, now in generators.held().items() if path in request.states):
-            return content
-        generators.write(request.states)  # the user's code makes a generator at its first use in a process
-        return self._load(dataset, _Request(request.indices), generators)
+        try:
+            content = self._load(dataset, plain, generators)
+        except Exception:
+            if not _has_made_generators(generators, known, states):
+                raise
+        else:
+            if not _has_made_generators(generators, known, states):
+                return content
+        generators.write(states)
+        return self._load(dataset, plain, generators)
+
+
+def _has_made_generators(generators: Generators, known: Mapping[str, object], wanted: States) -> bool:
+    """The user's code may make a generator at its first use in a process. It has then missed its state."""
+    generators.search()
+    return any(known.get(path) is not now for path, now in generators.held().items() if path in wanted)
 
 
 class _Sampler:
@@ -255,7 +267,10 @@ class SkippingPasses(_RecordedPasses):
 
     def _open(self) -> Iterator[_Reply]:
         self._has_workers = self._users_loader.persistent_workers
-        return iter(self._inner)
+        try:
+            return iter(self._inner)
+        finally:  # a cycle of references would keep persistent workers alive
+            self._sampler.requests = functools.partial(iter, ())
 
     def _open_again(self, requests: Iterable[_Request]) -> Iterator[_Reply]:
         """Start the inner loader with the base seed that its workers had, and without drawing one."""
@@ -273,11 +288,7 @@ class SkippingPasses(_RecordedPasses):
         indices = self._recorder.call(iter, self._indices)
         if self._workers and self._workers_seed is None:  # torch draws the base seed next
             self._workers_seed = state_to_text((self._users_loader.generator or torch.default_generator).get_state())
-        return self._requests(_recorded(self._recorder, indices), 0)
-
-    def _requests(self, all_indices: Iterable[object], first_position: int) -> Iterator[_Request]:
-        for position, indices in enumerate(all_indices, first_position):
-            yield _Request(indices, self._unsent.pop(position % self._workers, None) if self._unsent else None)
+        return _requests(_recorded(self._recorder, indices), 0, self._workers, self._unsent)
 
     def _resume(self, start: Start) -> Epoch:
         with self._generators.kept():
@@ -287,8 +298,11 @@ class SkippingPasses(_RecordedPasses):
                 is_made_again = start.wants_previous or bool(self._waiting)
                 first = [_Request()] * ((start.position - 1) % max(self._workers, 1))
                 first.append(_Request(last_indices if is_made_again else None, _unpacked(self._states_before)))
-            replies = self._open_again(itertools.chain(first, self._requests(rest, start.position)))
-            first_replies = list(itertools.islice(replies, len(first)))
+            replies = self._open_again(
+                itertools.chain(first, _requests(rest, start.position, self._workers, self._unsent))
+            )
+            with contextlib.suppress(*() if start.wants_previous else (Exception,)):  # it had raised before too
+                first_replies = list(itertools.islice(replies, len(first)))
         self._restore_waiting()
         previous = _as_batch(first_replies[-1]) if start.wants_previous else None
         return Epoch(self._reader(replies, start.position), previous)
@@ -324,6 +338,12 @@ class SkippingPasses(_RecordedPasses):
             return _as_batch(reply)
 
         return next_batch
+
+
+def _requests(all_indices: Iterable[object], first: int, workers: int, unsent: dict[int, States]) -> Iterator[_Request]:
+    """A worker's first request after a resume brings it its states."""
+    for position, indices in enumerate(all_indices, first):
+        yield _Request(indices, unsent.pop(position % workers, None) if unsent else None)
 
 
 def _recorded(recorder: Recorder, sampler: Iterator[object]) -> Iterator[object]:
