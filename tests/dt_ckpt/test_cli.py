@@ -77,7 +77,8 @@ def test_diff_sees_past_the_keys_that_older_checkpoints_lack(folder, call):
 
 def test_diff(folder, call):
     first = folder / "step-00000001.pt"
-    assert call("diff", first, first) == (0, {"differences": 0, "entries": {}, "first": None, "largest": None})
+    equal = {"differences": 0, "entries": {}, "first": None, "largest": None, "config": []}
+    assert call("diff", first, first) == (0, equal)
     status, found = call("diff", first, folder)
     assert status == 1
     assert found["first"]["key"] == "model.a"
@@ -86,6 +87,14 @@ def test_diff(folder, call):
     assert found["largest"] == {"key": "model.b", "how": "1 of 6 values differ, by at most 4"}
     dt_ckpt.save({"model": {"a": torch.zeros(3)}}, folder / "other.pt")
     assert call("diff", folder / "other.pt", first)[1]["first"]["how"] == "float32[3] against float32[2]"
+
+
+def test_diff_reports_the_config_apart(tmp_path, call):
+    for name in "ab":
+        with dt_ckpt.Checkpointer(tmp_path / name, {"w": torch.ones(1)}, config={"out": name}) as ckpt:
+            ckpt.save(1)
+    status, found = call("diff", tmp_path / "a", tmp_path / "b")
+    assert (status, found["differences"], found["config"]) == (0, 0, [{"key": "out", "how": "'a' against 'b'"}])
 
 
 def test_export(folder, call):

@@ -76,6 +76,14 @@ def test_the_entry_to_compiled_code():
     assert not torch_internals.is_compiled_call(test_the_entry_to_compiled_code.__code__)
 
 
+def test_a_function_that_is_never_compiled():
+    seen = []
+    note = torch_internals.never_compiled(lambda: seen.append(torch.compiler.is_compiling()))
+    torch.compile(lambda x: (x + 1, note()), backend="eager")(torch.ones(1))
+    assert seen == [False]
+    assert torch_internals.has_compiled()
+
+
 def test_module_contents():
     layer = nn.BatchNorm1d(1)
     layer.register_buffer("cache", torch.ones(1), persistent=False)

@@ -1,4 +1,4 @@
-"""The demo: train on two ranks, again with a SIGKILL in the middle, compare the weights, and check a faulty copy."""
+"""The demo: train on two ranks, again with a SIGKILL in the middle, compare the weights, and check a script."""
 
 import re
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 from ..programs import ROOT, Program, torchrun
 
 EXAMPLE = ROOT / "docs" / "examples" / "train_digits.py"
-CHECK_FLAGS = ["--out", "{out}", "--save-every", "5"]
+FORGETFUL = EXAMPLE.with_name("train_without_dt.py")
 
 
 def train(out, steps, kill_after=None):
@@ -57,18 +57,11 @@ def kill_and_resume(folder, steps=1000):
     return int(first != second)
 
 
-def forgetful_copy(folder):
-    """The example, with its scheduler left out of the state."""
-    source = EXAMPLE.read_text().replace(', "schedule": schedule', "").replace(', keep_settings=["schedule"]', "")
-    (folder / "train.py").write_text(source)
-    return folder / "train.py"
-
-
 def main(folder):
     status = kill_and_resume(folder)
-    print("\n4. dt-ckpt check, on a copy that leaves the scheduler out of its state", flush=True)
-    check = [sys.executable, "-m", "dt_ckpt", "check", "--", sys.executable, forgetful_copy(folder), *CHECK_FLAGS]
-    found_it = subprocess.call(check) == 1
+    print("\n4. dt-ckpt check, on a script with no dt in it", flush=True)
+    check = [sys.executable, "-m", "dt_ckpt", "check", "--resume-with=--resume", "--"]
+    found_it = subprocess.call([*check, sys.executable, FORGETFUL, "--out={out}"]) == 1
     tensorboard = Path(sys.executable).with_name("tensorboard")
     print(f"\nThe digits: {folder / 'killed' / 'samples.png'}\nThe curves: {tensorboard} --logdir {folder}")
     return status or int(not found_it)

@@ -15,16 +15,18 @@ EXAMPLES = {
 
 
 def test_each_example_is_listed():
-    assert {path.name for path in (ROOT / "docs" / "examples").glob("*.py")} == EXAMPLES.keys()
+    assert {path.name for path in (ROOT / "docs" / "examples").glob("*.py")} == {*EXAMPLES, demo.FORGETFUL.name}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_examples_pass_with_no_suspect(ranks, monkeypatch, name):
     needs_fsdp(ranks)
-    found, text = check_forked(ranks, monkeypatch, [ROOT / "docs" / "examples" / name, *EXAMPLES[name]], ranks.fit(2))
+    words = [ROOT / "docs" / "examples" / name, *EXAMPLES[name]]
+    found, text = check_forked(ranks, monkeypatch, words, 1 if name == "train_ppo.py" else ranks.fit(2), saves=2)
     assert (found["verdict"], found["suspects"]) == ("exact", []), text
 
 
-def test_the_readme_shows_what_the_demo_prints(ranks, monkeypatch, tmp_path):
-    _, text = check_forked(ranks, monkeypatch, [demo.forgetful_copy(tmp_path), *demo.CHECK_FLAGS])
+def test_the_readme_shows_what_the_demo_prints(ranks, monkeypatch):
+    _, text = check_forked(ranks.over_gloo(), monkeypatch, [demo.FORGETFUL, "--out={out}"], resume_with=["--resume"])
     assert text in (ROOT / "README.md").read_text()
+    assert text in (ROOT / "docs" / "check.md").read_text()

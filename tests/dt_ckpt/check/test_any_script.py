@@ -74,7 +74,8 @@ DEFAULTS = dict.fromkeys(["setup", "after", "end"], "pass") | {
     "update": UPDATE,
 }
 TWO_FILES = {
-    "write": "safetensors.torch.save_file(content.pop('net'), path + '.st'); time.sleep(0.03); torch.save(content, path)",
+    "write": "safetensors.torch.save_file(content.pop('net'), path + '.st'); "
+    "time.sleep(0.03); torch.save(content, path)",
     "read": "content = torch.load(path) | dict(net=safetensors.torch.load_file(path + '.st'))",
 }
 RIGHT = {
@@ -86,9 +87,11 @@ RIGHT = {
     "accumulation": {"update": f"model(data[number - 1]).sum().backward(); {UPDATE}"},
     "two optimizers": {
         "setup": "critic = nn.Linear(4, 1); objects.update(critic=critic, other=torch.optim.Adam(critic.parameters()))",
-        "after": "if step % 3 == 0: objects['other'].zero_grad(); critic(data[0]).sum().backward(); objects['other'].step()",
+        "after": "if step % 3 == 0: objects['other'].zero_grad(); "
+        "critic(data[0]).sum().backward(); objects['other'].step()",
     },
     "steps that are redone": {"save": "step % 4 != 2 or write(content); torch.save(net.state_dict(), path + '.best')"},
+    "a warm-up pass": {"setup": "net(data[0]).sum().backward(); optimizer.zero_grad()"},
     "a timer": {"setup": "total = 0.0", "after": "total += time.perf_counter() - began"},
 }
 METER = "Meter = type('Meter', (), {}); meter = Meter(); vars(meter).update({f'field{n}': 0.0 for n in range(12)})"

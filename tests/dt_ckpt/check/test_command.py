@@ -58,7 +58,7 @@ def test_a_vendored_copy_under_torchrun_with_compile_and_workers(tmp_path, scrat
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        ("print('last words'); 1 / 0", [], "failed with status 1"),
+        ("print('last words'); 1 / 0", [], "It exited with status 1"),
         ("import time; print('last words'); time.sleep(600)", ["--timeout=2"], "No optimizer step was seen"),
         (STEP + "step(); step()", [], "No file was saved under {out} in 2 steps"),
         (START.replace("sys.argv[1]", "'mine'") + "ckpt.resume()", [], "mine, which is not under {out}"),

@@ -23,7 +23,8 @@ class Warmth:
 """
 ACCELERATE = """
 from accelerate import Accelerator
-accelerator, net, warmth = Accelerator(cpu=True), nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 1)), Warmth()
+accelerator, warmth = Accelerator(cpu=True), Warmth()
+net = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 1))
 model, optimizer = accelerator.prepare(net, torch.optim.Adam(net.parameters()))
 if IS_RIGHT:
     accelerator.register_for_checkpointing(warmth)

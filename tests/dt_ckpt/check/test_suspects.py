@@ -269,6 +269,19 @@ def test_an_entry_whose_name_the_loop_has_reassigned(check):
     assert found["suspects"][0]["fix"].startswith('"X" is in state, but the name now points to another object'), text
 
 
+def test_an_entry_that_the_model_is_given_before_the_loop_reassigns_it(check):
+    found, text = check(
+        setup="state['X'] = X = torch.rand(4)", before="batch = X", update=f"X = torch.rand(4); {DEFAULTS['update']}"
+    )
+    assert found["suspects"][0]["fix"].startswith('"X" is in state, but the name now points'), text
+
+
+def test_it_does_not_advise_to_add_what_is_in_state(check):
+    _, text = check(setup=f"{SCHEDULE}; state['schedule'] = schedule", after_save="schedule.step()")
+    assert "optimizer.param_groups" in text
+    assert "to state" not in text
+
+
 def test_a_global_stream_that_has_no_seed_and_is_never_used(check):
     found, text = check(seed="pass", setup="random.seed()", after_resume="loader = data[4 * start :].split(4)")
     assert (found["verdict"], found["suspects"]) == ("exact", []), text

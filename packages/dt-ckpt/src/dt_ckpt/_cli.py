@@ -162,8 +162,9 @@ def _diff(args: argparse.Namespace) -> _Result:
     from ._files.inspection import differences
 
     found = differences(_load(args.first, args.trust), _load(args.second, args.trust))
+    config = [f"config: {mention['key']}: {mention['how']}" for mention in found["config"]]
     if found["differences"] == 0:
-        return _Result(found, ["identical"])
+        return _Result(found, ["the state is identical", *config] if config else ["identical"])
     lines = [f"{found['differences']} values differ"]
     for entry, summary in found["entries"].items():
         largest = "" if summary["largest"] is None else f", by up to {summary['largest']}"
@@ -171,7 +172,7 @@ def _diff(args: argparse.Namespace) -> _Result:
     for label, mention in (("first", found["first"]), ("largest", found["largest"])):
         if mention is not None:
             lines.append(f"{label}: {mention['key']}: {mention['how']}")
-    return _Result(found, lines, 1)
+    return _Result(found, [*lines, *config], 1)
 
 
 def _check(args: argparse.Namespace) -> _Result:

@@ -39,7 +39,7 @@ class _NumpysState:
         self._state: dict[str, Any] = {}
 
     def read(self) -> dict[str, Any]:
-        source, memory = np.random.get_bit_generator(), b""  # type: ignore[no-untyped-call, unused-ignore]
+        source, memory = np.random.get_bit_generator(), b""  # type: ignore[no-untyped-call, attr-defined, unused-ignore]
         if type(source) is np.random.MT19937:
             memory = ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES)
         if not memory or memory != self._memory or self._state["has_gauss"]:  # a Gaussian is kept back elsewhere

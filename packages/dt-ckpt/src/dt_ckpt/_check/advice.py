@@ -16,9 +16,9 @@ Cause = Literal[
     "temporary",
     "constant",
     "no seed",
+    "differs later",
     # Those that only a Checkpointer can show, since it tells what is in its state.
     "changed outside",
-    "differs later",
     "reassigned",
 ]
 
@@ -29,8 +29,8 @@ _FOR_ALL: dict[Cause, str] = {
     "temporary": "each step sets it, so something that it is computed from differs",
     "constant": "it depends on what the resume has done: set it before that, or save it",
     "no seed": "it differs at each start of the script: seed what it is drawn from",
-    "changed outside": "it is in state, but it changes after save() or after resume(): save last in the step",
-    "differs later": "it is in state and was restored, but the resumed run then gives it another value",
+    "changed outside": "it is in state, but it changes after save() or resume(), or its state_dict() omits it",
+    "differs later": "it was restored, but the resumed run then gives it another value",
     "reassigned": '"{owner}" is in state, but the name now points to another object: keep it in a dict in state',
 }
 _WITH_DT: dict[Cause, str] = {

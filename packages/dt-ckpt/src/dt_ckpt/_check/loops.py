@@ -21,16 +21,28 @@ def _tree(file: str) -> ast.AST:
     return ast.parse("".join(linecache.getlines(file)))
 
 
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frame and those that called it, as far as the script's top level."""
+    while frame is not None:
+        yield frame
+        is_the_script = (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("__main__", "<module>")
+        frame = None if is_the_script else frame.f_back
+
+
 def loops_around(frame: FrameType) -> list[Loop]:
     """The loops of the frame's own function that its current line is in, outermost first."""
-    file, line = frame.f_code.co_filename, frame.f_lineno
+    return _loops_at(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno)
+
+
+@functools.cache
+def _loops_at(file: str, function: str, line: int) -> list[Loop]:
     found: list[Loop] = []
     for node in ast.walk(_tree(file)):
         if isinstance(node, (*_LOOPS, *_SCOPES)) and node.lineno < line <= (node.end_lineno or 0):
             if isinstance(node, _LOOPS):
                 first_uses = dict(reversed(list(_uses(node, is_certain=True))))
                 lines = node.lineno, node.body[0].lineno, node.body[-1].end_lineno or line
-                found.append(Loop(file, frame.f_code.co_name, *lines, first_uses))
+                found.append(Loop(file, function, *lines, first_uses))
             else:
                 found = []
     return found

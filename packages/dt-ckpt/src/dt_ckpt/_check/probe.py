@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -20,10 +20,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .._common.conventions import set_observer
-from .._common.torch_internals import never_compiled
+from .._common.torch_internals import has_compiled, never_compiled
 from .._files.trees import leaves
 from . import fingerprints
-from .loops import loops_around
+from .loops import callers, loops_around
 from .records import (
     ENVIRONMENT_VARIABLE,
     FORWARD,
@@ -67,12 +67,6 @@ def _rank_and_size() -> tuple[int, int]:
     return int(os.environ.get("RANK") or 0), 1
 
 
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 class _Probe:
     """What the probes of the unbroken run and of a resumed one have in common."""
 
@@ -87,7 +81,7 @@ class _Probe:
         self._has_optimizer = False
         self._entries: list[object] = []  # of a Checkpointer's state
         self._saved_step: int | None = None  # as a Checkpointer was told
-        self._is_compiled = self._has_checkpointer = False
+        self._has_checkpointer = False
 
     @functools.cached_property
     def _user(self) -> UserCode:
@@ -128,8 +122,7 @@ class _Probe:
     def on_loader(self, loader: object) -> None:
         pass
 
-    def on_forward(self, frame: FrameType, inputs: object, *, is_compiled: bool) -> None:
-        self._is_compiled |= is_compiled
+    def on_forward(self, frame: FrameType, inputs: object) -> None:
         self._reach(FORWARD, frame, inputs)
 
     # Updates
@@ -225,8 +218,8 @@ class _UnbrokenProbe(_Probe):
         elif id(loader) == self._training_loader:
             self._end_an_epoch()
 
-    def on_forward(self, frame: FrameType, inputs: object, *, is_compiled: bool) -> None:
-        super().on_forward(frame, inputs, is_compiled=is_compiled)
+    def on_forward(self, frame: FrameType, inputs: object) -> None:
+        super().on_forward(frame, inputs)
         self._has_gradients = True
 
     def _wants_variables(self, name: str) -> bool:
@@ -287,30 +280,39 @@ class _UnbrokenProbe(_Probe):
             if len(self._spare_copies) > 3:
                 shutil.rmtree(self._spare_copies.popleft())
 
+    def created(self, folder: Path) -> None:
+        super().created(folder)
+        self._folder.has_new_save()  # what is there now is no save
+
+    def saved(self, step: int, entries: list[object]) -> None:
+        last = self._update
+        super().saved(step, entries)
+        if self._update > last:
+            self._look_for_a_save("a save that counts as an update")
+
     def before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if self._depth == 0 and self._update > 0 and _rank_and_size()[1] == 1:
+        if self._update == 0:
+            self._folder.has_new_save()  # a save before the first step is not one to resume from
+        elif self._depth == 0 and _rank_and_size()[1] == 1:
             self._look_for_a_save("the start of an update")  # there may have been one between two microbatches
         super().before_step(optimizer, args, kwargs)
 
     def _note_update(self, after: str, optimizer: int, frame: FrameType) -> None:
         self._update += 1
         self._steps[optimizer] += 1
-        if self._update == 1:
-            self._folder.has_new_save()  # a save before the first step is not one to resume from
         self._describe_the_script(frame)
         self._log("update", Update(self._update, self._before, after))
         self._reach(UPDATED, frame)
         if self._is_recording and _rank_and_size()[0] == 0 and self._chooser.has_enough():
-            self._log("ending", self._update)
             self._halt("halted")
         self._is_recording = self._has_ended_an_epoch = self._has_gradients = False
         self._begin_pause()
 
     def _describe_the_script(self, frame: FrameType) -> None:
         """It is done at each optimizer's first step, since two may be in different loops."""
-        if self._script is not None and 1 not in self._steps.values() and self._script.is_compiled == self._is_compiled:
+        if self._script is not None and 1 not in self._steps.values() and self._script.is_compiled == has_compiled():
             return
-        frames = list(_stack(frame))[::-1]
+        frames = list(callers(frame))[::-1]
         for loop in (loop for each in frames if self._user.has_globals(each.f_globals) for loop in loops_around(each)):
             if loop not in self.tracer.loops:
                 self.tracer.loops.append(loop)
@@ -318,7 +320,7 @@ class _UnbrokenProbe(_Probe):
         framework: Framework = "accelerate" if "accelerate" in packages else "torch"
         framework = next((_FRAMEWORKS[name] for name in packages if name in _FRAMEWORKS), framework)
         framework = "dt" if self._has_checkpointer else framework
-        self._script = Script(_rank_and_size()[1], framework, self._is_compiled, self.tracer.loops)
+        self._script = Script(_rank_and_size()[1], framework, has_compiled(), self.tracer.loops)
         self._log("script", self._script)
 
 

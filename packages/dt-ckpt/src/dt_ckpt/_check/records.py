@@ -1,8 +1,8 @@
 """What the resume check tells the script that it runs, and what the script's ranks write back. Needs no torch.
 
 An *update* is one call of an optimizer's ``step``. They are counted from the start of the unbroken run, also in a
-resumed one. A *moment* is a point between two updates that both runs can reach: the start of a loop's body, the exit from a
-loop, the first forward pass, or the end of an update.
+resumed one. A *moment* is a point between two updates that both runs can reach: the start of a loop's body, the exit
+from a loop, the first forward pass, or the end of an update.
 """
 
 from __future__ import annotations
@@ -120,6 +120,11 @@ class Node:
     children: dict[str, int] = dataclasses.field(default_factory=dict)  # by what leads there, such as ".lr" or "[0]"
     lines: dict[str, tuple[str, int]] = dataclasses.field(default_factory=dict)  # where children are first assigned
     is_saved: bool = False  # whether the Checkpointer holds it, or something that leads to it
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is data, and not an object with attributes."""
+        return self.kind in ("tensor", "collection") or self.digest.startswith("dict ") or not self.children
 
 
 class Variables(NamedTuple):

@@ -121,6 +121,7 @@ class Resume:
             moments=early + late[:1],
             at_end=late[-1] if late and not has_parted else None,
             at_start=self._unbroken.variables(rank, first_forward[0]).graph if first_forward else [],
+            at_restart=resumed.variables(rank, actual[0]).graph,
             loops=script.loops,
             has_gradients=self.stop.has_gradients,
             is_repeatable=self._second is not None and not any(self._partings(resumed, self._second)),

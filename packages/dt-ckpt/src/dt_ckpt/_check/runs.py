@@ -106,6 +106,7 @@ class Runner:
                 end_all(process, settings)
 
     def _wait(self, process: subprocess.Popen[bytes], records: Records) -> int | None:
+        progress = waiting_for if self._starts == 1 else lambda records: f"{len(records.events('update'))} steps"
         began = last_line = time.monotonic()
         deadline, has_told_the_size = began + self._timeout, False
         while process.poll() is None and (now := time.monotonic()) < deadline:
@@ -118,12 +119,12 @@ class Runner:
                 has_told_the_size = True
                 size, free = records.saves()[0].size / 2**20, shutil.disk_usage(self._scratch).free / 2**20
                 say(
-                    f"a save takes {size:.1f} MiB. The check needs about ten times that in {self._scratch}, where "
+                    f"a save takes {size:,.2f} MiB. The check needs about ten times that in {self._scratch}, where "
                     f"{free:,.0f} MiB are free"
                 )
             if now - last_line > _PROGRESS_SECONDS:
                 last_line = now
-                say(f"after {now - began:.0f} s: {waiting_for(records)}")
+                say(f"after {now - began:.0f} s: {progress(records)}")
             time.sleep(0.02)
         return process.returncode
 

@@ -14,6 +14,8 @@ from .advice import Cause
 from .graphs import Graph, Labels, Pair, digest_at, node_at, pairs
 from .records import INPUT, Loop
 
+_INPUT = ("the process", INPUT)
+
 
 class Views(NamedTuple):
     """The variables at one moment."""
@@ -30,9 +32,20 @@ class Evidence(NamedTuple):
     moments: list[Views]  # until the end of the first update
     at_end: Views | None  # a later moment, if the weights still agree there
     at_start: Graph  # at the unbroken run's first forward pass
+    at_restart: Graph  # at the resumed run's first moment, which may come before the save's place in the loop
     loops: list[Loop]
     has_gradients: bool  # that no update had used at the save
     is_repeatable: bool  # whether the two resumes had the same weights throughout
+
+    @property
+    def all_views(self) -> list[Views]:
+        """In their order."""
+        return [*self.moments, self.at_end] if self.at_end else self.moments
+
+    @property
+    def at_forward(self) -> Views | None:
+        """The moment at which the model is given its input."""
+        return next((views for views in self.moments if node_at(views.unbroken, (*_INPUT, "[0]"))), None)
 
 
 class Likelihood(enum.IntEnum):
@@ -91,59 +104,80 @@ def find(evidence: Evidence) -> list[Suspect]:
             if key not in found or (views is first and suspect.likelihood < found[key].likelihood):
                 found[key] = suspect
     suspects = sorted(found.values(), key=lambda suspect: suspect.likelihood)
-    if (batch := _next_batch(evidence, loaders)) is None or batch.labels in [suspect.labels for suspect in suspects]:
+    lasting = [suspect for suspect in suspects if suspect.likelihood is not Likelihood.TEMPORARY]
+    if (batch := _next_batch(evidence, loaders)) is None or batch.labels in [suspect.labels for suspect in lasting]:
         return suspects
     # What restarts at 0.0, inf or None is mostly a sum of losses or a best score, and seldom why the batch differs.
-    causes = [each for each in suspects if each.likelihood < Likelihood.VALUE or each.could_feed_the_batch]
-    others = [each for each in suspects if each not in causes and each.likelihood is not Likelihood.TEMPORARY]
-    return [*causes, batch, *others]
+    causes = [each for each in lasting if each.likelihood < Likelihood.VALUE or each.could_feed_the_batch]
+    others = [each for each in lasting if each not in causes]
+    return [*causes, *others] if causes and not loaders else [*causes, batch, *others]
 
 
 def _judge(pair: Pair, views: Views, evidence: Evidence) -> Suspect | None:
-    """None for what a resume is meant to change, and for timers."""
-    node, labels, is_first = pair.first, pair.labels, views is evidence.moments[0]
-    everywhere = [*evidence.moments, *filter(None, [evidence.at_end])]
-    if "clock" in (node.kind, pair.second.kind) or pair.variable[-1:] == (INPUT,) or _is_a_timer(pair, evidence):
-        return None
-    if is_first and any(_agree(later, labels) for later in evidence.moments[1:]):
-        return None
+    """None for a difference that does no harm."""
     first = evidence.moments[0]
-    if not is_first and digest_at(first.resumed, labels) not in (None, digest_at(first.unbroken, labels)):
+    if "clock" in (pair.first.kind, pair.second.kind) or pair.variable == _INPUT or _is_a_timer(pair, evidence):
+        return None
+    if views is first and _is_set_afresh(pair.labels, evidence):
+        return None
+    if views is not first and digest_at(first.resumed, pair.labels) not in (
+        None,
+        digest_at(first.unbroken, pair.labels),
+    ):
         return None  # it has been judged there
-    digests = [digest_at(evidence.at_start, labels), *(digest_at(each.unbroken, labels) for each in everywhere)]
-    at_start = node_at(evidence.at_start, labels)
-    cause: Cause = "not saved"
-    if node.kind == "stream":
-        likelihood, cause = Likelihood.STREAM, "global stream"
-        if len(set(digests)) == 1 or not is_first:  # nothing draws from it, or it follows from something else
-            return None
-    elif node.kind == "gradient":  # those of the last step are often still there, and harmless
-        likelihood, cause = Likelihood.GRADIENT, "gradient"
-        if not evidence.has_gradients:
-            return None
-    elif _is_temporary(pair, evidence):
-        likelihood, cause = Likelihood.TEMPORARY, "temporary"
-    elif len(set(digests)) == 1 and (is_first or not node.is_saved):
-        is_weight = pair.owner_kind == "module" and node.kind == "tensor"
-        likelihood, cause = Likelihood.OBJECT if is_weight else Likelihood.CONSTANT, "constant"
-        if views.repeated and digest_at(views.repeated, labels) != pair.second.digest:
-            cause = "no seed"
-        if not is_weight and node.brief == "0" and pair.second.brief.isdecimal():  # the step to begin at
-            return None
-    elif node.is_saved:
-        likelihood, cause = Likelihood.OBJECT, "changed outside" if is_first else "differs later"
-    elif at_start is not None and at_start.is_saved:
-        likelihood, cause = Likelihood.OBJECT, "reassigned"
-    elif node.kind == "generator":
-        likelihood = Likelihood.GENERATOR
-    elif pair.owner_kind in ("module", "stateful"):
-        likelihood = Likelihood.OBJECT
-    else:
-        likelihood, cause = Likelihood.VALUE, "container" if pair.owner else "plain value"
-    owner = pair.owner or pair.name
-    could_feed = likelihood is Likelihood.VALUE and pair.second.brief not in ("0.0", "inf", "None")
-    briefs = node.brief, pair.second.brief
-    return Suspect(pair.name, pair.scope, pair.line, *briefs, cause, owner, likelihood, labels, could_feed)
+    if (found := _classify(pair, views, evidence)) is None:
+        return None
+    likelihood, cause = found
+    return Suspect(
+        name=pair.name,
+        where=pair.scope,
+        line=pair.line,
+        unbroken=pair.first.brief,
+        resumed=pair.second.brief,
+        cause=cause,
+        owner=pair.owner or pair.name,
+        likelihood=likelihood,
+        labels=pair.labels,
+        could_feed_the_batch=likelihood is Likelihood.VALUE and pair.second.brief not in ("0.0", "inf", "None"),
+    )
+
+
+def _classify(pair: Pair, views: Views, evidence: Evidence) -> tuple[Likelihood, Cause] | None:
+    node, labels, is_first = pair.first, pair.labels, views is evidence.moments[0]
+    unbroken = [evidence.at_start, *(each.unbroken for each in evidence.all_views)]
+    is_constant = len({digest_at(graph, labels) for graph in unbroken}) == 1
+    if node.kind == "stream":  # nothing draws from a constant one, and a later difference follows from something else
+        return (Likelihood.STREAM, "global stream") if is_first and not is_constant else None
+    if node.kind == "gradient":  # those of the last step are often still there, and harmless
+        return (Likelihood.GRADIENT, "gradient") if evidence.has_gradients else None
+    if _is_temporary(pair, evidence):
+        return Likelihood.TEMPORARY, "temporary"
+    if is_constant and (is_first or not node.is_saved):
+        is_random = views.repeated and digest_at(views.repeated, labels) != pair.second.digest
+        cause: Cause = "no seed" if is_random else "constant"
+        if pair.owner_kind == "module" and node.kind == "tensor":
+            return Likelihood.OBJECT, cause
+        is_the_first_step = node.brief == "0" and pair.second.brief.isdecimal()
+        return None if is_the_first_step else (Likelihood.CONSTANT, cause)
+    if node.is_saved:
+        return Likelihood.OBJECT, "changed outside" if is_first else "differs later"
+    if (at_start := node_at(evidence.at_start, labels)) and at_start.is_saved:
+        return Likelihood.OBJECT, "reassigned"
+    if node.kind == "generator":
+        return Likelihood.GENERATOR, "not saved"
+    if pair.owner_kind in ("module", "stateful"):
+        return Likelihood.OBJECT, "not saved"
+    if is_first and digest_at(evidence.at_restart, labels) == node.digest:
+        return Likelihood.VALUE, "differs later"
+    return Likelihood.VALUE, "container" if pair.owner else "plain value"
+
+
+def _is_set_afresh(labels: Labels, evidence: Evidence) -> bool:
+    """Whether the runs agree on a value by the end of the first update, or by the forward pass if that is given it."""
+    later, forward = evidence.moments[1:], evidence.at_forward
+    if forward and id(node_at(forward.unbroken, labels)) in _inputs(forward.unbroken):
+        later = [forward]
+    return any(_agree(views, labels) for views in later)
 
 
 def _agree(views: Views, labels: Labels) -> bool:
@@ -157,7 +191,7 @@ def _agree(views: Views, labels: Labels) -> bool:
 
 def _is_a_timer(pair: Pair, evidence: Evidence) -> bool:
     """A number on which two resumes from one save disagree, while their weights agree."""
-    views = [*evidence.moments, *filter(None, [evidence.at_end])] if evidence.is_repeatable else evidence.moments[:1]
+    views = evidence.all_views if evidence.is_repeatable else evidence.moments[:1]
     is_of_numbers = pair.first.kind == "scalar" or pair.first.kind == "collection"
     labels = [pair.labels]
     for each in views if pair.first.kind == "collection" else ():
@@ -191,10 +225,9 @@ def _is_temporary(pair: Pair, evidence: Evidence) -> bool:
 
 def _next_batch(evidence: Evidence, loaders: list[str]) -> Suspect | None:
     """The first tensor that this step has loaded or computed, if the model's input differs."""
-    views = next((views for views in evidence.moments if node_at(views.unbroken, ("the process", INPUT, "[0]"))), None)
-    if views is None:
+    if (views := evidence.at_forward) is None:
         return None
-    given = {id(node) for node in _reachable(views.unbroken, ("the process", INPUT))}
+    given = _inputs(views.unbroken)
     differing = [pair for pair in pairs(views.unbroken, views.resumed) if pair.first.digest != pair.second.digest]
     tensors = [pair for pair in differing if pair.first.kind == "tensor"]
     if not (inputs := [pair for pair in tensors if id(pair.first) in given]):
@@ -209,9 +242,10 @@ def _next_batch(evidence: Evidence, loaders: list[str]) -> Suspect | None:
     )
 
 
-def _reachable(graph: Graph, labels: Labels) -> list[object]:
-    nodes = list(filter(None, [node_at(graph, labels)]))
+def _inputs(graph: Graph) -> set[int]:
+    """The ids of the nodes that the model is given."""
+    nodes = list(filter(None, [node_at(graph, _INPUT)]))
     for node in nodes:  # it grows
         if node.kind != "tensor" and len(nodes) < 1000:
             nodes += [graph[number] for number in node.children.values()]
-    return list(nodes)
+    return set(map(id, nodes))

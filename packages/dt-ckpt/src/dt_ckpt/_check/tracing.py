@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from .._common.torch_internals import is_compiled_call
+from .loops import callers, loops_around
 from .records import Loop
 
 _MODULE_CALL = nn.Module.__call__.__code__
@@ -30,7 +31,7 @@ class Listener(Protocol):
 
     def on_loader(self, loader: object) -> None: ...
 
-    def on_forward(self, frame: FrameType, inputs: object, *, is_compiled: bool) -> None: ...
+    def on_forward(self, frame: FrameType, inputs: object) -> None: ...
 
 
 class Tracer:
@@ -62,11 +63,16 @@ class Tracer:
             return self._line_tracer(frame)
         else:
             begins = code in _BACKWARD_CALLS or (is_compiled_call(code) and torch.is_grad_enabled())
-        if begins and torch.utils.data.get_worker_info() is None:
+        if begins and torch.utils.data.get_worker_info() is None and self._is_in_the_loop(frame):
             sys.settrace(None)
             inputs = [frame.f_locals.get(name) for name in ("args", "kwargs")]
-            self._listener.on_forward(frame, inputs, is_compiled=is_compiled_call(code))
+            self._listener.on_forward(frame, inputs)
         return None
+
+    def _is_in_the_loop(self, frame: FrameType) -> bool:
+        """A warm-up pass is not. While the loops around the optimizer step are unknown, any loop will do."""
+        around = (loop for caller in callers(frame) for loop in loops_around(caller))
+        return any(loop in self.loops or not self.loops for loop in around)
 
     def _line_tracer(self, frame: FrameType) -> Callable[..., Any] | None:
         code = frame.f_code

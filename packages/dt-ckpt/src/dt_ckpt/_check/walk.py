@@ -1,9 +1,9 @@
 """Fingerprints all that the user's frames can reach, within bounds, and without running the user's code.
 
 The walk enters the user's own objects, containers, closures and modules. Of a library's objects it enters only those
-that hold training state, and looks in the others for objects of the user's; the insides of loader iterators, loggers
-and progress bars differ after any resume. Types are
-tested with ``issubclass(type(x))``, because ``isinstance`` would run a ``__class__`` property.
+that hold training state, and looks in the others for objects of the user's: the insides of loader iterators, loggers
+and progress bars differ after any resume. Types are tested with ``issubclass(type(x))``, because ``isinstance`` would
+run a ``__class__`` property.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from .._common.torch_internals import module_contents
 from .._files.trees import NAMESPACES
 from . import fingerprints
-from .loops import assignments
+from .loops import assignments, callers
 from .records import INPUT, Fingerprint, Kind, Node, Variables
 
 _DEEPEST = 30
@@ -141,10 +141,7 @@ def _place(code: types.CodeType) -> str:
 def read_variables(frame: types.FrameType, user: UserCode, saved: Iterable[object], inputs: object = None) -> Variables:
     """Those of ``frame`` and its callers. ``saved`` are the Checkpointer's entries, and ``inputs`` the model's."""
     scopes: Contents = {}
-    frames = [frame]
-    while frames[-1].f_back is not None:
-        frames.append(frames[-1].f_back)
-    for caller in reversed(frames):
+    for caller in reversed(list(callers(frame))):
         if user.has_globals(caller.f_globals):
             scopes.setdefault(f"{os.path.basename(caller.f_code.co_filename)}, global", _scope(caller.f_globals))
             scopes[_place(caller.f_code)] = _scope(caller.f_locals, caller.f_code)
@@ -199,8 +196,7 @@ class _Walk:
             if not node.is_saved and node.kind != "scope":
                 node.is_saved = True
                 # A saved object may well point to a model or the like that it does not save.
-                is_container = node.kind != "stateful"
-                numbers += [n for n in node.children.values() if is_container or not self.graph[n].children]
+                numbers += [n for n in node.children.values() if node.kind != "stateful" or self.graph[n].is_plain]
 
     def _describe(self, value: Any, node: Node, path: str) -> Contents:
         """Fill in the node, and return what the value holds."""

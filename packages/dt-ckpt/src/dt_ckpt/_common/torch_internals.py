@@ -123,6 +123,12 @@ def is_compiled_call(code: CodeType) -> bool:
     return code.co_name == "_fn" and "cleanups" in code.co_varnames
 
 
+def has_compiled() -> bool:
+    """Whether torch.compile has made a graph in this process."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils is not None and utils.counters.get("stats", {}).get("unique_graphs", 0) > 0
+
+
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """``torch.compiler.disable``, which would import the compiler at once."""
     wrapped: Callable[..., Any] = torch._compile._disable_dynamo(lambda *args: function(*args))  # it marks it

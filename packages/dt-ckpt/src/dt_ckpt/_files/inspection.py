@@ -43,6 +43,7 @@ class Differences(TypedDict):
     entries: dict[str, EntrySummary]
     first: Mention | None
     largest: Mention | None
+    config: list[Mention]  # these are not counted: two equal runs differ in their folders, if in nothing else
 
 
 class _Difference(NamedTuple):
@@ -180,6 +181,8 @@ def differences(first: object, second: object) -> Differences:
             found[where] = _Difference("only in the second")
         elif difference := _compare(a[where], b[where]):
             found[where] = difference
+    in_config = [where for where in found if where[:2] == (PRIVATE, "config")]
+    config = [Mention(key=dotted(where[2:]), how=found.pop(where).how) for where in in_config]
 
     def mention(where: KeyPath | None) -> Mention | None:
         return None if where is None else Mention(key=dotted(where), how=found[where].how)
@@ -194,9 +197,8 @@ def differences(first: object, second: object) -> Differences:
             values=sum(where[:1] == entry for where in a.keys() | b.keys()),
             largest=f"{max(gaps):.3g}" if gaps else None,
         )
-    return Differences(
-        differences=len(found), entries=entries, first=mention(next(iter(found), None)), largest=mention(largest)
-    )
+    earliest = mention(next(iter(found), None))
+    return Differences(differences=len(found), entries=entries, first=earliest, largest=mention(largest), config=config)
 
 
 def _as_weights(node: object) -> Mapping[object, Tensor] | None:
