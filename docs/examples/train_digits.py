@@ -3,6 +3,8 @@
     python train_digits.py --out runs/digits
     torchrun --standalone --nproc-per-node 2 train_digits.py --out runs/digits
 
+The weights are the same on any number of ranks, up to the number of microbatches.
+
 The data is the 1,797 images of E. Alpaydin and C. Kaynak's "Optical Recognition of Handwritten Digits" (UCI Machine
 Learning Repository, 1998) that ship in scikit-learn.
 """
@@ -112,6 +114,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--save-every", type=dt_cli_parse.parse_count, default=200)
     parser.add_argument("--log-every", type=dt_cli_parse.parse_count, default=50)
     parser.add_argument("--batch-size", type=int, default=120, help="over all ranks")
+    parser.add_argument("--microbatches", type=int, default=4, help="per step, over all ranks")
     parser.add_argument("--dropout", type=float, default=0.1)
     parser.add_argument("--workers", type=int, default=0, help="loader workers per rank")
     parser.add_argument("--seed", type=int, default=0)
@@ -127,6 +130,7 @@ def parse_args() -> argparse.Namespace:
 def main() -> None:
     args = parse_args()
     dt_log.capture(args.out)  # everything printed also lands in out/rank<N>.log
+    torch.set_num_threads(1)  # sums on a CPU depend on it, and each launcher has its own default
     dt_rand.seed_everything(args.seed, deterministic=True)  # the same weights on every rank
     world = dt_dist.init(args.backend)  # python, torchrun, srun or mpirun
 
@@ -135,16 +139,15 @@ def main() -> None:
     dataset = Digits(images[:-HELD_OUT], labels[:-HELD_OUT])
     held_out = images[-HELD_OUT:].to(world.device), labels[-HELD_OUT:].to(world.device)
 
-    net = Denoiser(args.dropout).to(world.device)
-    ema = AveragedModel(net, multi_avg_fn=get_ema_multi_avg_fn(0.99)).eval()
-    model = dt_dist.ddp(net)
+    model = Denoiser(args.dropout).to(world.device)
+    ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.99)).eval()
     optimizer = torch.optim.AdamW(model.parameters(), lr=4e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
     meters = dt_log.MetricLogger()
     ckpt = dt_ckpt.Checkpointer(
         args.out,
         {"model": model, "ema": ema, "optimizer": optimizer, "schedule": schedule, "meters": meters},
-        config={name: getattr(args, name) for name in ("seed", "steps", "batch_size", "dropout")},
+        config={name: getattr(args, name) for name in ("seed", "steps", "batch_size", "microbatches", "dropout")},
         keep_last=3,
         background=True,
     )
@@ -158,22 +161,24 @@ def main() -> None:
         args.batch_size,
         seed=args.seed,
         start_step=start,
+        microbatches=args.microbatches,
         with_index=True,
         num_workers=args.workers,
         worker_init_fn=dt_dist.shield_worker,
     )
 
     with ckpt, dt_dist.Preemption(time_limit=args.time_limit) as preemption:
-        for step, (ids, batch) in meters.track(loader, start=start, total=args.steps, every=args.log_every, sync=True):
-            dt_rand.seed_step(args.seed, step)  # dropout: by step and rank, nothing to save
-            x, y, ids = (tensor.to(world.device) for tensor in (*batch, ids))
-            loss = diffusion_loss(model, x, y, ids, args.seed, step)
-            loss.backward()
+        for step, parts in meters.track(loader, start=start, total=args.steps, every=args.log_every, sync=True):
+            for ids, batch in dt_dist.accumulate(model, parts, seed=args.seed, step=step):
+                x, y, ids = (tensor.to(world.device) for tensor in (*batch, ids))
+                loss = diffusion_loss(model, x, y, ids, args.seed, step)
+                loss.backward()
+                meters.update(loss=loss)
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-            ema.update_parameters(net)
-            meters.update(loss=loss, lr=schedule.get_last_lr()[0])
+            ema.update_parameters(model)
+            meters.update(lr=schedule.get_last_lr()[0])
 
             due = (step + 1) % args.save_every == 0 or step + 1 == args.steps
             if due:  # before the save, so that a resumed run has no gap here
@@ -190,7 +195,7 @@ def main() -> None:
         samples = sample(ema, args.seeds, world.device)
         board.image(args.steps, "samples", samples)
         save_grid(samples, args.out / "samples.png")
-        weights = b"".join(p.detach().cpu().numpy().tobytes() for p in (*net.parameters(), *ema.parameters()))
+        weights = b"".join(p.detach().cpu().numpy().tobytes() for p in (*model.parameters(), *ema.parameters()))
         print(f"weights sha256: {hashlib.sha256(weights).hexdigest()}")
 
 

@@ -8,7 +8,21 @@ import sys
 from . import page
 from .report import COLUMNS, line, print_rows
 
-TOPICS = ["loop", "dist", "log", "ckpt", "resume", "check", "mirror", "state", "download", "rand", "import", "growth"]
+TOPICS = [
+    "loop",
+    "dist",
+    "accumulate",
+    "log",
+    "ckpt",
+    "resume",
+    "check",
+    "mirror",
+    "state",
+    "download",
+    "rand",
+    "import",
+    "growth",
+]
 
 
 def main():

@@ -24,6 +24,14 @@ def _groups(rank):
     assert torch_internals.collectives_started(world) == before + 1
 
 
+def test_many_tensors_at_once():
+    layer = nn.BatchNorm1d(2)
+    tensors = [torch_internals.own_parameters(layer)["weight"].data, torch_internals.own_buffers(layer)["running_var"]]
+    torch_internals.add_each(tensors, [torch.zeros(2), torch.ones(2)])
+    flat = torch_internals.concatenate(tensors)
+    assert [part.tolist() for part in torch_internals.split_like(flat, tensors)] == [[1, 1], [2, 2]]
+
+
 def test_groups(ranks):
     ranks.run(1, _groups, group_timeout=47)
 

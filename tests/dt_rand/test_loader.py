@@ -185,3 +185,19 @@ def test_another_default_device(workers):
     with torch.device("meta"):
         batch = next(iter(dt_rand.step_loader(data, 4, seed=0, num_workers=workers)))
     assert torch.equal(batch, expected)
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3, 5])
+def test_microbatches_do_not_depend_on_the_world_size(world_size):
+    def first(**options):
+        loader = step_loader(range(99), 10, seed=0, collate_fn=lambda x: [*x, torch.rand(()).item()], **options)
+        return next(iter(loader))
+
+    parts = [part for rank in range(world_size) for part in first(microbatches=5, rank=rank, world_size=world_size)]
+    assert parts == [first(rank=rank, world_size=5) for rank in range(5)]
+
+
+@pytest.mark.parametrize(("count", "message"), [(1, "too few for 2 ranks"), (3, "among 3 microbatches"), (0, "1 or")])
+def test_a_wrong_number_of_microbatches(count, message):
+    with pytest.raises(ValueError, match=message):
+        step_loader(range(99), 10, seed=0, microbatches=count, rank=0, world_size=2)

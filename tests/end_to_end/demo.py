@@ -1,4 +1,4 @@
-"""The demo: train on two ranks, again with a SIGKILL in the middle, compare the weights, and check a script."""
+"""The demo: train on two ranks, again with a SIGKILL, finish that on two and on one, and check a script."""
 
 import re
 import shutil
@@ -12,7 +12,7 @@ EXAMPLE = ROOT / "docs" / "examples" / "train_digits.py"
 FORGETFUL = EXAMPLE.with_name("train_without_dt.py")
 
 
-def train(out, steps, kill_after=None):
+def train(out, steps, kill_after=None, ranks=2):
     """Shows the run's output as it comes, and returns the weights' hash."""
     flags = [
         f"--out={out}",
@@ -21,7 +21,7 @@ def train(out, steps, kill_after=None):
         f"--log-every={steps // 10}",
         "--backend=gloo",
     ]
-    with Program([*torchrun(2), EXAMPLE, *flags]) as job:
+    with Program([*torchrun(ranks), EXAMPLE, *flags]) as job:
         shown = 0
 
         def over():
@@ -43,23 +43,27 @@ def train(out, steps, kill_after=None):
 
 
 def kill_and_resume(folder, steps=1000):
-    unbroken, killed = folder / "unbroken", folder / "killed"
-    for earlier in (unbroken, killed):
+    unbroken, killed, moved = (folder / name for name in ("unbroken", "killed", "moved"))
+    for earlier in (unbroken, killed, moved):
         shutil.rmtree(earlier, ignore_errors=True)
     print("1. An unbroken run on 2 ranks")
-    first = train(unbroken, steps)
+    hashes = {"unbroken": train(unbroken, steps)}
     print("\n2. The same command, killed mid-epoch")
     train(killed, steps, kill_after=steps // 2)
+    shutil.copytree(killed, moved)
     print("\n3. The same command again")
-    second = train(killed, steps)
-    print(f"\nunbroken:           {first}\nkilled and resumed: {second}")
-    print("The weights are the same, bit for bit." if first == second else "The weights DIFFER.")
-    return int(first != second)
+    hashes["resumed on 2 ranks"] = train(killed, steps)
+    print("\n4. A copy of the killed run, finished on 1 rank")
+    hashes["resumed on 1 rank"] = train(moved, steps, ranks=1)
+    print("", *(f"{name:>18}: {digest}" for name, digest in hashes.items()), sep="\n")
+    are_equal = len(set(hashes.values())) == 1
+    print("The weights are the same, bit for bit." if are_equal else "The weights DIFFER.")
+    return int(not are_equal)
 
 
 def main(folder):
     status = kill_and_resume(folder)
-    print("\n4. dt-ckpt check, on a script with no dt in it", flush=True)
+    print("\n5. dt-ckpt check, on a script with no dt in it", flush=True)
     check = [sys.executable, "-m", "dt_ckpt", "check", "--resume-with=--resume", "--"]
     found_it = subprocess.call([*check, sys.executable, FORGETFUL, "--out={out}"]) == 1
     tensorboard = Path(sys.executable).with_name("tensorboard")

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import dt_ckpt
-import dt_rand
+import dt_dist
 from dt_ckpt._files.inspection import differences
 
 from ..metric_files import events, read_jsonl, read_tensorboard
@@ -24,26 +24,25 @@ EXAMPLE = ROOT / "docs" / "examples" / "train_digits.py"
 FLAGS = ["--steps=46", "--save-every=10", "--log-every=4", "--seeds=0-9"]  # an epoch is 13.3 steps
 
 
-def _example(rank, flags, interruption, seed_steps):
-    seed_step = dt_rand.seed_step
+def _example(rank, flags, interruption):
+    accumulate = dt_dist.accumulate
 
-    def at_each_step(seed, step):
+    def at_each_step(model, parts, *, seed, step):
         if interruption and (rank, step) == interruption[:2]:
             os.kill(os.getpid(), interruption[2])
-        if seed_steps:
-            seed_step(seed, step)
+        return accumulate(model, parts, seed=seed, step=step)
 
-    patch(dt_rand, "seed_step", at_each_step)
+    patch(dt_dist, "accumulate", at_each_step)
     sys.argv = [str(EXAMPLE), *flags]
     runpy.run_path(str(EXAMPLE), run_name="__main__")
 
 
-def train(ranks, size, out, *flags, interruption=None, seed_steps=True):
+def train(ranks, size, out, *flags, interruption=None):
     flags = [*FLAGS, f"--out={out}", f"--backend={ranks.backend}", *flags]
     if interruption is None:
-        return ranks.run(size, _example, flags, None, seed_steps, group=False)
+        return ranks.run(size, _example, flags, None, group=False)
     killed = interruption[2] == signal.SIGKILL
-    outcomes = ranks.outcomes(size, _example, flags, interruption, seed_steps, group=False, until_first=killed)
+    outcomes = ranks.outcomes(size, _example, flags, interruption, group=False, until_first=killed)
     if killed:
         assert outcomes[interruption[0]].status == -signal.SIGKILL, outcomes
     else:
@@ -83,17 +82,12 @@ def test_killed_and_resumed_equals_unbroken(ranks, tmp_path, size, workers):
     assert len(resumed["checkpoint"]["optimizer"]["state"]) > 10
 
 
-def test_without_seed_step_too(ranks, tmp_path):
-    train(ranks, 1, tmp_path / "unbroken", seed_steps=False)
-    train(ranks, 1, tmp_path / "killed", interruption=(0, 17, signal.SIGUSR1), seed_steps=False)
-    train(ranks, 1, tmp_path / "killed", seed_steps=False)
-    assert differences(record(tmp_path / "unbroken"), record(tmp_path / "killed"))["first"] is None
-
-
 def test_stopped_on_two_ranks_and_resumed_on_four(ranks, tmp_path):
-    train(ranks, 2, tmp_path / "unbroken", "--dropout=0")
-    train(ranks, 2, tmp_path / "moved", "--dropout=0", interruption=(0, 17, signal.SIGUSR1))
-    train(ranks, 4, tmp_path / "moved", "--dropout=0")
+    train(ranks, 2, tmp_path / "unbroken")
+    train(ranks, 2, tmp_path / "moved", interruption=(0, 17, signal.SIGUSR1))
+    train(ranks, 4, tmp_path / "moved")
+    weights = [record(tmp_path / name)["checkpoint"]["model"] for name in ("unbroken", "moved")]
+    assert differences(*weights)["differences"] == 0
     unbroken, moved = (record(tmp_path / name)["logged"] for name in ("unbroken", "moved"))
     for key in [("jsonl", "loss"), ("board", "held_out_loss")]:
         expected = {step: value for step, value in unbroken[key] if step != 20}  # it has only rank 0's earlier sums
@@ -127,4 +121,4 @@ def test_a_finished_run_is_extended_and_follows_the_new_cosine(ranks, tmp_path):
 @pytest.mark.optin("chaos")
 def test_the_demo_under_torchrun(tmp_path, capsys):
     assert demo.kill_and_resume(tmp_path, steps=200) == 0
-    assert re.search(r"starting at step [1-9]\d* on 2", capsys.readouterr().out)
+    assert re.search(r"starting at step [1-9]\d* on 1", capsys.readouterr().out)

@@ -122,7 +122,7 @@ def _digits(rank, gpu, flags, interruption):
 
     init = dt_dist.init
     patch(dt_dist, "init", lambda backend: dataclasses.replace(init("gloo"), device=gpu))
-    _example(rank, flags, interruption, True)
+    _example(rank, flags, interruption)
 
 
 def test_the_digits_resume_exactly_on_two_ranks(ranks, gpu, tmp_path):

@@ -14,7 +14,7 @@ from .projects import NAMES, folder, metadata, source
 MAY_IMPORT = {
     "dt_ckpt": {
         "_cli": {"_check", "_run", "_download", "_files", "_common"},
-        "_check": {"_run", "_state", "_files", "_common"},
+        "_check": {"_files", "_common"},
         "_run": {"_state", "_files", "_common"},
         "_state": {"_files", "_common"},
         "_download": {"_files", "_common"},
@@ -24,6 +24,7 @@ MAY_IMPORT = {
     "dt_dist": {
         "_cli": {"__init__", "_launch", "_collectives", "_faults", "_common"},
         "_launch": {"_collectives", "_faults", "_common"},
+        "_accumulate": {"_collectives", "_common"},
         "_collectives": {"_common"},
         "_faults": {"_common"},
         "_ddp": {"_common"},

@@ -34,10 +34,10 @@ def test_a_vendored_copy_under_torchrun_with_compile_and_workers(tmp_path, scrat
         dist.init_process_group("gloo")
         torch.manual_seed(0)
         model = torch.compile(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1)), backend="eager")
-        optimizer, bias = torch.optim.SGD(model.parameters(), lr=0.01), 0
+        optimizer, bias, data = torch.optim.SGD(model.parameters(), lr=0.01), 0, torch.rand(99, 2)
         with dt_ckpt.Checkpointer(sys.argv[1], {"model": model}, background=True) as ckpt:
             start = ckpt.resume()
-            loader = torch.utils.data.DataLoader(torch.rand(99, 2)[start:], num_workers=1, generator=torch.Generator())
+            loader = torch.utils.data.DataLoader(data[start:], num_workers=1, generator=torch.Generator())
             for step, batch in enumerate(loader, start):
                 model(batch + bias).sum().backward()
                 optimizer.step()

@@ -2,6 +2,7 @@
 
 import sys
 
+from ._accumulate.loop import accumulate
 from ._collectives.broadcast import broadcast_tensors
 from ._collectives.leader import main_first, run_on_main
 from ._collectives.objects import all_gather_object, broadcast_object
@@ -26,6 +27,7 @@ __all__ = [
     "TensorMismatchError",
     "Watchdog",
     "World",
+    "accumulate",
     "all_gather",
     "all_gather_object",
     "all_reduce",

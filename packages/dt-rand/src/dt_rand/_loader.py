@@ -16,7 +16,7 @@ from ._common.checks import check_version, whole_number
 from ._derive import derive_seed, derive_words
 from ._generators import Generators, reseed
 from ._mixture import MixedStream, Mixture, source_length
-from ._order import DataOrder, PermutedStream
+from ._order import DataOrder, PermutedStream, Stream, microbatch_orders
 from ._stages import BatchSizes
 from ._streams import reseed_cpu
 
@@ -42,15 +42,19 @@ class _StepCounter:
 class _BatchMaker:
     """Loads, seeds and collates one step's batch, in a worker if there are any."""
 
-    order: DataOrder
+    orders: list[DataOrder]  # one for the rank's batch, or one for each of its microbatches
+    has_microbatches: bool
     seeding: Literal["sample", "batch"] | None
     collate: Callable[[Any], object]
     with_index: bool
     generators: Generators | None = None  # looked for after a worker_init_fn has run
 
     def make(self, dataset: MapDataset, request: _Step) -> object:
-        step = request.number
-        indices = self.order.indices(step)
+        batches = [self._make_one(dataset, request.number, order) for order in self.orders]
+        return batches if self.has_microbatches else batches[0]
+
+    def _make_one(self, dataset: MapDataset, step: int, order: DataOrder) -> object:
+        indices = order.indices(step)
         draws_nothing = self.collate is default_collate and _only_tensors(dataset)
         if self.seeding is None or draws_nothing:
             batch = self.collate(fetch_samples(dataset, indices))
@@ -58,13 +62,15 @@ class _BatchMaker:
             generators = self.generators = self.generators or Generators(
                 {"dataset": dataset, "collate_fn": self.collate}
             )
-            batch = generators.make_seeded(functools.partial(self._make_seeded, dataset, step, indices, generators))
+            batch = generators.make_seeded(lambda: self._make_seeded(dataset, step, order, indices, generators))
         if self.with_index:
             return torch.tensor(indices, device="cpu"), batch
         return batch
 
-    def _make_seeded(self, dataset: MapDataset, step: int, indices: list[int], generators: Generators) -> object:
-        seed, rank, held = self.order.seed, self.order.rank, generators.held()
+    def _make_seeded(
+        self, dataset: MapDataset, step: int, order: DataOrder, indices: list[int], generators: Generators
+    ) -> object:
+        seed, rank, held = order.seed, order.rank, generators.held()
 
         def reseed_held(*keys: int | str) -> None:
             for path, generator in held.items():
@@ -72,7 +78,7 @@ class _BatchMaker:
 
         if self.seeding == "sample":
             samples = []
-            for position, index in zip(self.order.positions(step), indices, strict=True):
+            for position, index in zip(order.positions(step), indices, strict=True):
                 reseed_cpu(_sample_words(seed, position >> 32), position)
                 reseed_held("sample", position)
                 samples.append(dataset[index])
@@ -115,7 +121,7 @@ class StepLoader(CpuLoader):
             generator=torch.Generator(),
             **options,
         )
-        self._order, self._describe = maker.order, describe
+        self._order, self._describe = maker.orders[0], describe
         self._start_at(self.sampler.start)
 
     def _start_at(self, step: int) -> None:
@@ -166,6 +172,7 @@ def step_loader(
     *,
     seed: int,
     start_step: int = 0,
+    microbatches: int | None = None,
     seeding: Literal["sample", "batch"] | None = "sample",
     with_index: bool = False,
     rank: int | None = None,
@@ -182,6 +189,8 @@ def step_loader(
         global_batch_size: Samples per step over all ranks, or such numbers by their first step.
         seed: With the step, it decides the batch.
         start_step: The step of the first batch.
+        microbatches: Split each global batch into so many, and yield a list of this rank's, for
+            ``dt_dist.accumulate``. Each is the same at any world size up to their number.
         seeding: ``"sample"`` seeds the global CPU generators and the dataset's own for each sample, so augmentation is
             the same at any world size.
             ``"batch"`` seeds once per step and rank and uses ``__getitems__``. None seeds nothing.
@@ -212,13 +221,17 @@ def step_loader(
         )
     sizes = BatchSizes(global_batch_size)
     describe = functools.partial(_describe, dataset, sizes, whole_number("seed", seed))
+    stream: Stream
     if isinstance(dataset, Mixture):
         stream = MixedStream(dataset, sizes, seed)
         dataset = stream.dataset
-        order = DataOrder(stream, sizes, seed, rank, world_size)
     else:
-        order = DataOrder(PermutedStream(len(dataset), seed), sizes, seed, rank, world_size)
+        stream = PermutedStream(len(dataset), seed)
+    if microbatches is None:
+        orders = [DataOrder(stream, sizes, seed, rank, world_size)]
+    else:
+        orders = microbatch_orders(stream, sizes, seed, rank, world_size, microbatches)
     start_step = whole_number("start_step", start_step, 0)
     collate = loader_kwargs.pop("collate_fn", None) or default_collate
-    maker = _BatchMaker(order, seeding, collate, with_index)
+    maker = _BatchMaker(orders, microbatches is not None, seeding, collate, with_index)
     return StepLoader(dataset, maker, describe, sampler=_StepCounter(start_step), **loader_kwargs)

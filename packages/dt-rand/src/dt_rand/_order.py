@@ -59,23 +59,12 @@ class DataOrder:
     """Which part of a stream one rank gets at each step."""
 
     def __init__(self, stream: Stream, sizes: BatchSizes, seed: int, rank: int | None, world_size: int | None) -> None:
-        if (rank is None) != (world_size is None):
-            raise ValueError(f"Give both rank and world_size, or neither; got rank={rank}, world_size={world_size}.")
         self._stream = stream
         self._sizes = sizes
         self.seed = whole_number("seed", seed)
-        self.rank = _rank.rank() if rank is None else whole_number("rank", rank, 0)
-        world_size = _rank.world_size() if world_size is None else whole_number("world_size", world_size, 1)
+        self.rank, world_size = _rank_and_size(rank, world_size)
         self._world_size = world_size
-        if self.rank >= world_size:
-            raise ValueError(f"rank={self.rank} must be below world_size={world_size}.")
-        for step, size in sizes.by_step.items():
-            if size % world_size:
-                stage = f" at step {step}" if len(sizes.by_step) > 1 else ""
-                raise ValueError(
-                    f"global_batch_size={size}{stage} does not divide among {world_size} ranks. "
-                    f"Use a multiple of {world_size}, such as {(size // world_size + 1) * world_size}."
-                )
+        _check_that_it_divides(sizes, world_size, "ranks")
         largest = max(sizes.by_step.values())
         steps_per_epoch = stream.length // largest  # no longer, so that a block touches two epochs at most
         self._steps_per_block = max(1, min(_BLOCK_INDICES // (largest // world_size), steps_per_epoch))
@@ -100,6 +89,38 @@ class DataOrder:
         positions_by_step = [self.positions(step) for step in steps]
         indices = iter(self._stream.indices(list(itertools.chain.from_iterable(positions_by_step))))
         return _Block(number, [list(itertools.islice(indices, len(positions))) for positions in positions_by_step])
+
+
+def microbatch_orders(
+    stream: Stream, sizes: BatchSizes, seed: int, rank: int | None, world_size: int | None, count: int
+) -> list[DataOrder]:
+    """A rank's contiguous run of microbatches. Each is what one of ``count`` ranks would get."""
+    count, (rank, world_size) = whole_number("microbatches", count, 1), _rank_and_size(rank, world_size)
+    if count < world_size:
+        raise ValueError(f"microbatches={count} is too few for {world_size} ranks. Each rank needs at least one.")
+    _check_that_it_divides(sizes, count, "microbatches")
+    own = range(rank * count // world_size, (rank + 1) * count // world_size)
+    return [DataOrder(stream, sizes, seed, index, count) for index in own]
+
+
+def _rank_and_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if (rank is None) != (world_size is None):
+        raise ValueError(f"Give both rank and world_size, or neither; got rank={rank}, world_size={world_size}.")
+    rank = _rank.rank() if rank is None else whole_number("rank", rank, 0)
+    world_size = _rank.world_size() if world_size is None else whole_number("world_size", world_size, 1)
+    if rank >= world_size:
+        raise ValueError(f"rank={rank} must be below world_size={world_size}.")
+    return rank, world_size
+
+
+def _check_that_it_divides(sizes: BatchSizes, count: int, among: str) -> None:
+    for step, size in sizes.by_step.items():
+        if size % count:
+            stage = f" at step {step}" if len(sizes.by_step) > 1 else ""
+            raise ValueError(
+                f"global_batch_size={size}{stage} does not divide among {count} {among}. "
+                f"Use a multiple of {count}, such as {(size // count + 1) * count}."
+            )
 
 
 def permuted(seed: int, length: int, epoch: int, places: list[int]) -> list[int]:

@@ -14,8 +14,9 @@ T = TypeVar("T")
 Resizing = Literal["load rank 0's", "keep fresh"]
 
 _RESIZING = "__dt_resizing__"
-# These two are kept on the sys module, where vendored copies find them too.
+# These are kept on the sys module, where vendored copies find them too.
 _RESEEDS = "dt_step_reseeds"
+_ANY_WORLD_SIZE = "dt_any_world_size"
 _OBSERVER = "dt_checkpoint_observer"
 
 
@@ -44,6 +45,16 @@ def step_reseeds() -> int:
     """How often this process has called ``note_step_reseed``."""
     count: int = vars(sys).get(_RESEEDS, 0)
     return count
+
+
+def note_any_world_size() -> None:
+    """Record that the loop's steps, and the global RNG states between them, do not depend on the number of ranks."""
+    vars(sys)[_ANY_WORLD_SIZE] = True
+
+
+def runs_on_any_world_size() -> bool:
+    """Whether this process has called ``note_any_world_size``."""
+    return _ANY_WORLD_SIZE in vars(sys)
 
 
 class Observer(Protocol):

@@ -52,9 +52,12 @@ def plan(loaded: Loaded, tracked: TrackedState, config: Config, request: Request
         state_plan = tracked.plan_restore(own.saved, own.unread, request, changes, resized.kept_fresh)
     except ValueError as error:
         raise ValueError(f"Cannot resume from {loaded.checkpoint.path}: {error}") from None
-    states = for_rank(private["rng"], meeting.index, meeting.size) if "rng" in private else None
+    saved_in, saved_states = private.get("surroundings", {}), private.get("rng")
+    if saved_states and is_resized and surroundings.allows_any_world_size(saved_in):
+        saved_states = saved_states[:1] * meeting.size
+    states = for_rank(saved_states, meeting.index, meeting.size) if saved_states else None
     notes = []
-    if not request.is_read_only and (line := surroundings.compare(private.get("surroundings", {}), meeting.size)):
+    if not request.is_read_only and (line := surroundings.compare(saved_in, meeting.size)):
         notes.append(line)
     if resized.dropped:
         notes.append(

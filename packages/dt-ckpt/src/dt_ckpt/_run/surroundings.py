@@ -6,8 +6,11 @@ from collections.abc import Mapping
 
 import torch
 
+from .._common.conventions import runs_on_any_world_size
 from .._common.version import __version__
 from .._state.rng import accelerator_in_use
+
+_ANY = "any"
 
 
 def describe(world_size: int) -> dict[str, str]:
@@ -19,16 +22,21 @@ def describe(world_size: int) -> dict[str, str]:
     return {
         "torch": "".join(torch.__version__),  # it is of a subclass of str, which would be pickled as one
         "dt-ckpt": __version__,
-        "world size": str(world_size),
+        "world size": _ANY if runs_on_any_world_size() else str(world_size),
         "threads": str(torch.get_num_threads()),
         "device": device,
     }
 
 
+def allows_any_world_size(saved: Mapping[str, str]) -> bool:
+    """Whether the loop that saved has used ``dt_dist.accumulate``."""
+    return saved.get("world size") == _ANY
+
+
 def compare(saved: Mapping[str, str], world_size: int) -> str | None:
     """One line about what differs, or None."""
     now = describe(world_size)
-    changes = [f"{name} {was} -> {now[name]}" for name, was in saved.items() if now.get(name, was) != was]
+    changes = [f"{name} {was} -> {now[name]}" for name, was in saved.items() if was not in (now.get(name, was), _ANY)]
     if not changes:
         return None
     return (

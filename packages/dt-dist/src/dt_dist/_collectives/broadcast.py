@@ -70,6 +70,11 @@ def broadcast_tensors(tensors_or_module: Tensors, src: int = 0, *, group: dist.P
             _Transfer(meeting, src).run(batches)
 
 
+def send_unchecked(tensors: list[Tensor], src: int, meeting: Meeting) -> None:
+    """The transfer alone, for a caller that knows the ranks' tensors to be alike."""
+    _Transfer(meeting, src).run(_in_batches(tensors)[0])
+
+
 def _in_batches(tensors: list[Tensor]) -> tuple[list[Batch], list[int]]:
     """The tensors grouped by dtype and shape, and for each tensor the number of its batch."""
     batches: list[Batch] = []

@@ -1,0 +1,78 @@
+"""What the dt packages tell each other without an import. Several of them hold an identical copy of this file."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, Protocol, TypeVar
+
+T = TypeVar("T")
+
+# For an object whose state differs between ranks, when a run resumes at another world size: either every rank
+# loads rank 0's state, or every rank keeps the state that the program has built.
+Resizing = Literal["load rank 0's", "keep fresh"]
+
+_RESIZING = "__dt_resizing__"
+# These are kept on the sys module, where vendored copies find them too.
+_RESEEDS = "dt_step_reseeds"
+_ANY_WORLD_SIZE = "dt_any_world_size"
+_OBSERVER = "dt_checkpoint_observer"
+
+
+def when_resized(policy: Resizing) -> Callable[[type[T]], type[T]]:
+    """A class decorator that lets a ``Checkpointer`` resume the class's objects at another world size."""
+
+    def mark(kind: type[T]) -> type[T]:
+        setattr(kind, _RESIZING, policy)
+        return kind
+
+    return mark
+
+
+def resizing_policy(value: object) -> Resizing | None:
+    """What ``when_resized`` has declared for this object's class."""
+    policy: Resizing | None = getattr(type(value), _RESIZING, None)
+    return policy
+
+
+def note_step_reseed() -> None:
+    """Record that the loop has seeded the global RNGs from its step, so that a checkpoint need not hold them."""
+    vars(sys)[_RESEEDS] = step_reseeds() + 1
+
+
+def step_reseeds() -> int:
+    """How often this process has called ``note_step_reseed``."""
+    count: int = vars(sys).get(_RESEEDS, 0)
+    return count
+
+
+def note_any_world_size() -> None:
+    """Record that the loop's steps, and the global RNG states between them, do not depend on the number of ranks."""
+    vars(sys)[_ANY_WORLD_SIZE] = True
+
+
+def runs_on_any_world_size() -> bool:
+    """Whether this process has called ``note_any_world_size``."""
+    return _ANY_WORLD_SIZE in vars(sys)
+
+
+class Observer(Protocol):
+    """What a ``Checkpointer`` tells ``dt-ckpt check``, if the script runs under it."""
+
+    def created(self, folder: Path) -> None: ...
+
+    def resumed(self, step: int, entries: list[object]) -> None: ...
+
+    def saved(self, step: int, entries: list[object]) -> None: ...
+
+
+def set_observer(new: Observer) -> None:
+    """Make it the one of this process."""
+    vars(sys)[_OBSERVER] = new
+
+
+def observer() -> Observer | None:
+    """The one that ``set_observer`` was given, if any."""
+    found: Observer | None = vars(sys).get(_OBSERVER)
+    return found
