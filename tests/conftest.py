@@ -89,6 +89,13 @@ def no_launcher(monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.fixture(autouse=True)
+def no_marks_of_earlier_tests():
+    """The packages leave each other notes on the sys module, which last as long as the process."""
+    for name in [name for name in vars(sys) if name.startswith("dt_")]:
+        delattr(sys, name)
+
+
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     with s3_server(tmp_path_factory.mktemp("minio")) as env:

@@ -111,10 +111,10 @@ def accumulate(
         raise
 
     unused_by_all = set.intersection(*(set(unused) for _, unused in closings.received))
-    numbers = [number for number in range(len(replica.parameters)) if number not in unused_by_all]
+    buckets = [[number for number in bucket if number not in unused_by_all] for bucket in replica.buckets]
     replica.put_back(earlier_gradients)
     spans = [each for each, _ in closings.received]
-    for parameter, mean in tree_sum.means(subtrees, spans, replica.parameters, numbers, meeting):
+    for parameter, mean in tree_sum.means(subtrees, spans, replica.parameters, buckets, meeting):
         parameter.grad = mean if parameter.grad is None else mean.add_(parameter.grad)
     replica.share_first_buffers(meeting)
     reseed(sum(counts))

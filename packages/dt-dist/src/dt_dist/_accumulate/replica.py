@@ -45,7 +45,10 @@ class Replica:
         self._buffers = [slot.tensor for slot in self._slots if slot.tensor is not None and _is_writable(slot.tensor)]
         tensors = [*self.parameters, *self._buffers]
         check_usable("accumulate", range(len(tensors)), tensors, written=False)
-        self.accelerators = {device.type for device in {tensor.device for tensor in tensors}} - {"cpu"}
+        self.buckets = list(buckets(self.parameters))
+        kinds = [self.parameters[bucket[0]] for bucket in self.buckets]
+        self.accelerators = {parameter.device.type for parameter in kinds} - {"cpu"}
+        self._has_narrow_gradients = any(sum_dtype(parameter) != parameter.dtype for parameter in kinds)
         self._at_start = self._after_first = self._copy_buffers()
 
     def _copy_buffers(self) -> list[Tensor]:
@@ -66,7 +69,7 @@ class Replica:
     def checksum(self) -> int:
         """Of the weights, the buffers, and any gradients that are there already."""
         gradients = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
-        return _checksum([*self.parameters, *self._buffers, *gradients])
+        return _checksum(self.parameters, self.buckets) ^ _checksum([*self._buffers, *gradients])
 
     def facts(self) -> list[Fact]:
         """The same for each tensor, to name one that differs between ranks."""
@@ -76,15 +79,14 @@ class Replica:
 
     def take_gradients(self) -> list[Tensor | None]:
         """Leave None in their place."""
-        gradients: list[Tensor | None] = []
-        for parameter in self.parameters:
-            if (gradient := parameter.grad) is not None:
-                if gradient.layout != torch.strided:
+        gradients = [parameter.grad for parameter in self.parameters]
+        for number, (parameter, gradient) in enumerate(zip(self.parameters, gradients, strict=True)):
+            if gradient is not None:
+                if gradient.is_sparse:
                     raise TypeError(f"accumulate: a {summary(parameter)} has a sparse gradient. Remove sparse=True.")
                 parameter.grad = None
-                if gradient.dtype == torch.float16 or gradient.requires_grad:
-                    gradient = gradient.detach().to(sum_dtype(parameter))
-            gradients.append(gradient)
+                if self._has_narrow_gradients:
+                    gradients[number] = gradient.to(sum_dtype(parameter))
         return gradients
 
     def rewind_buffers(self, *, keep: bool) -> None:
@@ -123,10 +125,10 @@ def _is_writable(tensor: Tensor) -> bool:
 
 
 @torch.no_grad()
-def _checksum(tensors: list[Tensor]) -> int:
+def _checksum(tensors: list[Tensor], groups: list[list[int]] | None = None) -> int:
     """It is cheap enough for every step: the bits are summed as integers, on their own device."""
     sums = []
-    for bucket in buckets(tensors, range(len(tensors))):
+    for bucket in groups or buckets(tensors):
         data = as_bytes(concatenate([tensors[number] for number in bucket]))
         is_aligned = len(data) % 4 == 0 and data.storage_offset() % 4 == 0
         sums.append((data.view(torch.int32) if is_aligned else data).sum(dtype=torch.int32))

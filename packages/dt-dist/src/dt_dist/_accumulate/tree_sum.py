@@ -22,6 +22,8 @@ from .._common.wire import as_bytes, wire_device
 
 _BUCKET_BYTES = 4 << 20  # of gradients that travel together
 
+Spans = list[list[tuple[int, int]]]  # for each rank, the start and size of each of its subtrees
+
 
 @dataclasses.dataclass
 class Subtree:
@@ -31,6 +33,7 @@ class Subtree:
     size: int
     sums: list[Tensor | None]
 
+    @torch.no_grad()
     def add(self, other: Subtree) -> None:
         """Add the subtree to its right, in place."""
         both = [(a, b) for a, b in zip(self.sums, other.sums, strict=True) if a is not None and b is not None]
@@ -59,11 +62,10 @@ def _total(subtrees: Iterable[Subtree]) -> Tensor:
     return cast(Tensor, joined[0].sums[0])
 
 
-def buckets(tensors: Sequence[Tensor], numbers: Iterable[int]) -> Iterator[list[int]]:
-    """Those numbers, in groups whose tensors have one dtype and device and fit a bucket, or are alone in it."""
+def buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+    """The tensors' numbers, in groups that have one dtype and device and fit a bucket, or are alone in it."""
     filling: dict[object, tuple[list[int], int]] = {}
-    for number in numbers:
-        tensor = tensors[number]
+    for number, tensor in enumerate(tensors):
         bucket, size = filling.get(kind := (tensor.dtype, tensor.device), ([], 0))
         if bucket and size + tensor.nbytes > _BUCKET_BYTES:
             yield bucket
@@ -74,11 +76,11 @@ def buckets(tensors: Sequence[Tensor], numbers: Iterable[int]) -> Iterator[list[
 
 
 def means(
-    own: list[Subtree], spans: list[list[list[int]]], parameters: Sequence[Tensor], used: list[int], meeting: Meeting
+    own: list[Subtree], spans: Spans, parameters: Sequence[Tensor], used: list[list[int]], meeting: Meeting
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each used parameter with its mean gradient. ``spans`` gives each rank's subtrees as their starts and sizes."""
+    """Each parameter in the ``used`` buckets, with its mean gradient."""
     count = sum(size for _, size in itertools.chain(*spans))
-    for bucket in buckets(parameters, used):
+    for bucket in filter(None, used):
         members = [parameters[number] for number in bucket]
         length = sum(map(Tensor.numel, members))
         rows = [_take_flat(subtree, bucket, members, padding=-length % meeting.size) for subtree in own]
@@ -92,6 +94,7 @@ def means(
             yield parameter, gradient if parameter.is_contiguous() else torch.empty_like(parameter).copy_(gradient)
 
 
+@torch.no_grad()
 def _take_flat(subtree: Subtree, bucket: list[int], members: list[Tensor], padding: int) -> Tensor:
     """Move a bucket's sums out of the subtree, into one vector."""
     parts = []
@@ -107,7 +110,7 @@ def sum_dtype(parameter: Tensor) -> torch.dtype:
     return torch.float32 if parameter.dtype == torch.float16 else parameter.dtype
 
 
-def _total_over_ranks(rows: list[Tensor], spans: list[list[list[int]]], meeting: Meeting) -> Tensor:
+def _total_over_ranks(rows: list[Tensor], spans: Spans, meeting: Meeting) -> Tensor:
     slices = [row.to(wire_device(meeting.group)).view(meeting.size, -1) for row in rows]
     sent = torch.stack(slices, dim=1) if len(slices) > 1 else slices[0]  # by receiving rank, then by subtree
     received = sent.new_empty(sum(map(len, spans)), sent.shape[-1])
