@@ -153,9 +153,9 @@ def main() -> None:
     )
     start = ckpt.resume(allow_changed=["steps"], keep_settings=["schedule"])  # 0 on a new run
     dt_log.print0(f"starting at step {start} on {world.world_size} rank(s)")
-    board = dt_log.TensorBoardWriter(args.out, start_step=start)
+    board = dt_log.TensorBoardWriter(args.out)
     meters.add_writer(board)
-    meters.add_writer(dt_log.JsonlWriter(args.out / "metrics.jsonl", start_step=start))
+    meters.add_writer(dt_log.JsonlWriter(args.out / "metrics.jsonl"))
     loader = dt_rand.step_loader(
         dataset,
         args.batch_size,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -13,10 +13,15 @@ T = TypeVar("T")
 # loads rank 0's state, or every rank keeps the state that the program has built.
 Resizing = Literal["load rank 0's", "keep fresh"]
 
+SAVING_THREAD = "dt-checkpoint"  # the name of each thread that saves or uploads; Preemption waits for them
+CHECK_VARIABLE = "DT_CKPT_CHECK"  # is set under dt-ckpt check, whose runs reach no tracker
+
 _RESIZING = "__dt_resizing__"
 # These are kept on the sys module, where vendored copies find them too.
 _RESEEDS = "dt_step_reseeds"
 _ANY_WORLD_SIZE = "dt_any_world_size"
+_PREEMPTED = "dt_preempted"
+_RESUME = "dt_last_resume"
 _OBSERVER = "dt_checkpoint_observer"
 
 
@@ -55,6 +60,36 @@ def note_any_world_size() -> None:
 def runs_on_any_world_size() -> bool:
     """Whether this process has called ``note_any_world_size``."""
     return _ANY_WORLD_SIZE in vars(sys)
+
+
+def note_preemption() -> None:
+    """Record that the loop has been told to stop before its end."""
+    vars(sys)[_PREEMPTED] = True
+
+
+def was_preempted() -> bool:
+    """Whether this process has called ``note_preemption``."""
+    return _PREEMPTED in vars(sys)
+
+
+class Resume(NamedTuple):
+    """Where a ``Checkpointer`` has taken up its run."""
+
+    step: int
+    branch: str | None  # the id of the latest rollback in the run's history
+    is_rollback: bool  # whether this resume is that one
+    newest: str  # names the checkpoint that a resume with no step would have taken
+
+
+def note_resume(resume: Resume | None) -> None:
+    """Tell the metric writers. None says that a new run is being set up."""
+    vars(sys)[_RESUME] = resume
+
+
+def last_resume() -> Resume | None:
+    """What ``note_resume`` was last given."""
+    found: Resume | None = vars(sys).get(_RESUME)
+    return found
 
 
 class Observer(Protocol):

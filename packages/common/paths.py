@@ -6,8 +6,9 @@ import os
 import re
 import warnings
 
-# s3://bucket/run, also after pathlib has made it s3:/bucket/run. One letter would be a Windows drive.
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
+# s3://bucket/run, also after pathlib has made it s3:/bucket/run, and simplecache::s3://bucket/run. One letter would be
+# a Windows drive.
+URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.:_-]+):/")
 
 
 def local_path(path: str | os.PathLike[str]) -> str:
@@ -17,7 +18,7 @@ def local_path(path: str | os.PathLike[str]) -> str:
     """
     text = os.fsdecode(path)
     expanded = os.path.expanduser(text)
-    if expanded == text and not _URL.match(text):
+    if expanded == text and not URL.match(text):
         return text
     if os.path.lexists(text):
         literal = os.path.abspath(text)
@@ -32,3 +33,9 @@ def local_path(path: str | os.PathLike[str]) -> str:
             "mounted filesystem. A Checkpointer takes a URL as its mirror=, and dt_ckpt.download fetches from the web."
         )
     return expanded
+
+
+def is_url(location: str | os.PathLike[str]) -> bool:
+    """Whether it is for fsspec. Web addresses are for ``download``."""
+    match = URL.match(os.fsdecode(location))
+    return match is not None and match["scheme"] not in ("http", "https") and not os.path.lexists(location)

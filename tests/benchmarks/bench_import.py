@@ -22,6 +22,6 @@ def rows():
             times,
             peers=list(peers) if after else (),
             limit=["`import torch`"],
-            within={"`import torch`": 0.05},
+            within={"`import torch`": 0.04 if name == "dt_log" else 0.05},
             ours=name,
         )

@@ -78,7 +78,8 @@ def ours(out, data, seeding):
         loader = dt_rand.step_loader(data, 2 * BATCH, seed=0, seeding=seeding)
     state = {"model": model, "optimizer": optimizer, "meters": meters, "loader": loader}
     ckpt = dt_ckpt.Checkpointer(out, state, keep_last=3, background=True)
-    meters.add_writer(dt_log.TensorBoardWriter(out, start_step=ckpt.resume()))
+    meters.add_writer(dt_log.TensorBoardWriter(out))
+    ckpt.resume()
     steps = meters.track(endless(loader), every=100, sync=True)
     with ckpt:
         while True:

@@ -14,7 +14,7 @@ import dt_ckpt
 
 from ..s3 import s3_server
 from .measure import extra_memory, interleave
-from .report import Row, compare
+from .report import Row, bound, compare
 
 
 def _state(mib):
@@ -33,14 +33,20 @@ def _transfer_rows(folder):
     mirrored = dt_ckpt.Checkpointer(folder / "a", state, mirror="s3://runs/a", **options)
     plain = dt_ckpt.Checkpointer(folder / "b", state, **options)
 
+    (folder / "a").mkdir()
+    (folder / "a/rank0.log").write_bytes(os.urandom(100_000_000))
+
     def stall(ckpt):
+        with open(folder / "a/rank0.log", "a") as log:
+            log.write("one more line\n" * 100)
         elapsed = _timed(lambda: ckpt.save(next(steps)))
         ckpt.wait()
         return elapsed
 
     with mirrored, plain:
         times = interleave({"ours": lambda: stall(mirrored), "no mirror": lambda: stall(plain)}, 9, before=os.sync)
-    title = "Background save of 512 MiB with a mirror, the loop's stall"
+    (folder / "a/rank0.log").unlink()
+    title = "Background save of 512 MiB with a mirror and a log of 100 MB, the loop's stall"
     yield compare(title, times, limit=["no mirror"], within={"no mirror": 1.1})
 
     def upload():
@@ -91,8 +97,4 @@ def rows():
         with s3_server(Path(name) / "minio") as env:
             os.environ.update(env)
             yield from _transfer_rows(Path(name))
-            small, large = (_memory(Path(name), mib) for mib in (1024, 3072))
-    title = "Upload and restore of 3 GiB, extra memory"
-    yield Row(
-        title, f"{large:.0f} MiB", limit=f"1 GiB: {small:.0f} MiB", target="within 1.25x", met=large < 1.25 * small
-    )
+            yield bound("Upload and restore of 2 GiB, extra memory", _memory(Path(name), 2048), 400, "MiB")

@@ -117,7 +117,8 @@ def test_a_mirror(v1):
 
 def test_a_trackers_journal(v1):
     journal = Journal(v1 / "mlflow-journal.jsonl")
-    assert (journal.id, journal.last_start) == ("first", 2)
+    journal.refresh()
+    assert (journal.identity.id, journal.last_start) == ("first", 2)
     assert [(point.step, point.values) for point in journal.points()] == [(2, {"loss": 0.5}), (3, {"loss": 2.0})]
 
 

@@ -13,11 +13,13 @@ from .projects import NAMES, folder, metadata, source
 # For each top-level folder or module, the others that it may import. __init__, __main__ and compat may import any.
 MAY_IMPORT = {
     "dt_ckpt": {
-        "_cli": {"_check", "_run", "_download", "_files", "_common"},
+        "_cli": {"_check", "_download", "_load", "_mirror", "_files", "_common"},
+        "_load": {"_mirror", "_files", "_common"},
+        "_mirror": {"_files", "_common"},
         "_check": {"_files", "_common"},
-        "_run": {"_state", "_files", "_common"},
+        "_run": {"_mirror", "_state", "_files", "_common"},
         "_state": {"_files", "_common"},
-        "_download": {"_files", "_common"},
+        "_download": {"_load", "_files", "_common"},
         "_files": {"_common"},
         "_common": set(),
     },

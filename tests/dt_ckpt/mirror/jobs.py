@@ -5,8 +5,8 @@ import functools
 import torch
 
 from dt_ckpt import Checkpointer
-from dt_ckpt._files.mirror import Mirror
-from dt_ckpt._files.stores import FolderStore, FsspecStore, open_store
+from dt_ckpt._mirror.protocol import Mirror
+from dt_ckpt._mirror.stores import FolderStore, FsspecStore, open_store
 
 OPERATIONS = ("names", "read", "create", "upload", "download", "delete")
 
@@ -61,7 +61,8 @@ def steps_in(mirror):
 
 def leftovers(mirror):
     newest = manifest(mirror)
-    return set(open_store(mirror).names("data")) - {entry.stored_as for entry in newest.checkpoints + newest.set_aside}
+    listed = [*newest.checkpoints, *newest.set_aside, *(each for file in newest.files.values() for each in file.pieces)]
+    return set(open_store(mirror).names("data")) - {each.stored_as for each in listed}
 
 
 def change(mirror, key, edit):

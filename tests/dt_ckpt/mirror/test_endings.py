@@ -58,7 +58,8 @@ def test_no_rank_leaves_before_the_upload_has_ended(ranks, tmp_path, mirror, bac
 
 
 def _fenced(rank, folder, mirror):
-    from dt_ckpt._files.mirror import Mirror, open_store
+    from dt_ckpt._mirror.protocol import Mirror
+    from dt_ckpt._mirror.stores import open_store
 
     ckpt = Filled(False).checkpointer(folder, mirror=mirror)
     ckpt.resume()
@@ -78,6 +79,23 @@ def test_a_script_that_never_closes_still_uploads(tmp_path, mirror):
     source = "import sys, dt_ckpt; dt_ckpt.Checkpointer(sys.argv[1], {}, background=True, mirror=sys.argv[2]).save(1)"
     assert python(source, tmp_path / "a", mirror) == ""
     assert steps_in(mirror) == [1]
+
+
+@pytest.mark.parametrize("mishap", ["os.rename(mirror, mirror + '-away')", "Mirror(open_store(mirror)).claim()"])
+def test_a_last_save_that_misses_the_mirror_fails_a_script_that_never_closes(tmp_path, mishap):
+    source = f"""
+        import os, sys, dt_ckpt
+        from dt_ckpt._mirror import uploads
+        from dt_ckpt._mirror.protocol import Mirror
+        from dt_ckpt._mirror.stores import open_store
+
+        uploads._PAUSES, mirror = (), sys.argv[1] + "/mirror"
+        ckpt = dt_ckpt.Checkpointer(sys.argv[1] + "/run", {{}}, mirror=mirror)
+        ckpt.resume()
+        {mishap}
+        ckpt.save(1)
+    """
+    assert "the last checkpoint is not in the mirror" in python(source, tmp_path, status=1)
 
 
 @pytest.mark.optin("servers")

@@ -12,7 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import dt_ckpt
 from dt_ckpt._cli import main
-from dt_ckpt._files.stores import open_store
+from dt_ckpt._mirror.stores import open_store
 
 from .jobs import Job, before_each_operation, change, flip, leftovers, manifest, steps_in
 
@@ -68,29 +68,56 @@ def test_a_disk_that_the_run_has_left_does_not_beat_the_mirror(job, mirror, last
     with job("b") as back:
         back.resume(1)
         back.save(last, value=9)
-    with job("a") as again, pytest.warns(UserWarning, match="The run has gone on in"):
+    with job("a") as again, pytest.warns(UserWarning, match="The run has continued in"):
         assert again.resume() == (last, 9)
-    with job("evaluator", read_only=True) as evaluator, pytest.warns(UserWarning, match="The run has gone on in"):
+    with job("evaluator", read_only=True) as evaluator, pytest.warns(UserWarning, match="The run has continued in"):
         assert evaluator.resume() == ((1, 1) if last == 3 else (last, 9))
     assert steps_in(mirror) == [1, last]
 
 
-def test_nor_do_its_older_checkpoints_that_were_never_uploaded(job, tmp_path):
+def test_a_fork_is_an_error_and_both_ways_out_work(job, mirror, tmp_path):
     job("a").save(1, 2).ckpt.close()
-    with Job(tmp_path / "a", None) as alone:
-        alone.save(4)
+    Job(tmp_path / "a", None).save(4).ckpt.close()
     with job("b") as other:
         other.resume()
         other.save(6)
-    with job("a") as again, pytest.warns(UserWarning, match="without .*step-00000004"):
+    with job("a") as again, pytest.raises(ValueError, match=r"step 4\).*step 6\) hold two .* forked after step 2"):
         again.resume()
-    assert local_steps(tmp_path / "a") == [1, 2, 6]
+    with Job(tmp_path / "a", f"{mirror}-new") as again:
+        assert again.resume() == (4, 4)
+    with job("c") as moved_away:
+        assert moved_away.resume() == (6, 6)
+
+
+def test_a_rollback_without_the_mirror_counts(job, mirror, tmp_path):
+    job("a").save(1, 2, 3).ckpt.close()
+    with Job(tmp_path / "a", None) as back:
+        back.resume(1)
+        back.save(2, value=9)
+    with job("a") as again:
+        assert again.resume() == (2, 9)
+    assert (steps_in(mirror), [entry.step for entry in manifest(mirror).set_aside]) == ([1, 2], [2, 3])
+
+
+def test_two_runs_that_began_on_one_empty_mirror(job):
+    first, second = job("a"), job("b")
+    first.resume(), second.resume()
+    second.save(1).ckpt.close()
+    with pytest.raises(RuntimeError, match="A newer job"), first:
+        first.save(50)
+    with job("a") as again, pytest.raises(ValueError, match="different runs"):
+        again.resume()
+
+
+def test_with_no_rule_every_save_is_uploaded(job, mirror):
+    job("a").save(*range(1, 31), wait=False).ckpt.close()
+    assert steps_in(mirror) == list(range(1, 31))
 
 
 def test_another_runs_folder_is_refused(job, mirror, tmp_path):
     job("a").save(1).ckpt.close()
     Job(tmp_path / "b", None).save(7).ckpt.close()
-    with job("b") as other, pytest.raises(ValueError, match="is not of the run in"):
+    with job("b") as other, pytest.raises(ValueError, match="hold different runs"):
         other.resume()
     with Job(tmp_path / "b", f"{mirror}-new") as other:
         assert other.resume() == (7, 7)
@@ -100,11 +127,11 @@ def test_what_was_saved_but_never_uploaded_still_counts(job, mirror, monkeypatch
     job("a", keep_best=1, keep_last=3).save(1, 2, 9, metric=5).ckpt.close()
     with job("b", keep_best=1, keep_last=3) as back, monkeypatch.context() as killed_first:
         back.resume(1)
-        killed_first.setattr("dt_ckpt._run.uploads.Uploads.offer", lambda *args: None)
+        killed_first.setattr("dt_ckpt._mirror.uploads.Uploads.offer", lambda *args: None)
         back.save(3, metric=0).save(4, 5, metric=1)
     with job("b", keep_best=1, keep_last=3) as again:
         assert again.resume() == (5, 5)
-    assert steps_in(mirror) == [1, 3, 5]
+    assert steps_in(mirror) == [3, 4, 5]
     assert [entry.step for entry in manifest(mirror).set_aside] == [2, 9]
 
 
@@ -186,21 +213,18 @@ def test_a_newer_job_fences_off_the_older_one_at_any_point_of_its_upload(tmp_pat
     assert point > 5
 
 
-def test_an_outage_costs_a_warning_and_three_attempts(job, mirror, monkeypatch):
-    attempts = []
-
+def test_in_an_outage_save_continues_and_wait_raises(job, mirror, monkeypatch):
     def fail(name, *args):
-        attempts.append(name)
         raise ConnectionError("no route")
 
     with job("a", keep_last=1) as run:
         run.save(1)
         with monkeypatch.context() as outage:
-            outage.setattr("dt_ckpt._run.uploads._PAUSES", (0, 0))
+            outage.setattr("dt_ckpt._mirror.uploads._PAUSES", (0, 0))
             before_each_operation(outage.setattr, fail)
-            with pytest.warns(UserWarning, match="Cannot mirror step 2 to .*no route") as warnings:
-                run.save(2)
-            assert len(attempts) == 3 * len(warnings) <= 6
+            run.save(2, wait=False)
+            with pytest.raises(OSError, match="Step 2 is not in the mirror .*no route"):
+                run.ckpt.wait()
             with job("b") as other, pytest.raises(OSError, match="so the run does not start without it"):
                 other.resume()
     assert steps_in(mirror) == [2]
@@ -327,9 +351,17 @@ def test_no_secret_reaches_a_message_or_a_file(tmp_path):
 
 
 def test_a_mirror_that_vanishes_is_an_outage(tmp_path, monkeypatch):
-    monkeypatch.setattr("dt_ckpt._run.uploads._PAUSES", ())
-    with pytest.warns(UserWarning, match="its manifests are gone"), Job(tmp_path / "a", tmp_path / "m") as job:
+    monkeypatch.setattr("dt_ckpt._mirror.uploads._PAUSES", ())
+    with pytest.raises(OSError, match="its manifests are gone"), Job(tmp_path / "a", tmp_path / "m") as job:
         job.save(1)
         shutil.rmtree(tmp_path / "m")
         job.save(2)
     assert not (tmp_path / "m").exists()
+    with (
+        Job(tmp_path / "a", tmp_path / "m") as job,
+        pytest.raises(OSError, match="empty, although .* delete .dt-mirror"),
+    ):
+        job.resume()
+    (tmp_path / "a/.dt-mirror").unlink()
+    with Job(tmp_path / "a", tmp_path / "m") as job:
+        assert job.resume() == (2, 2)

@@ -14,7 +14,7 @@ from torch import nn
 
 import dt_ckpt
 from dt_ckpt import Checkpointer, CorruptCheckpointError
-from dt_ckpt._run import folder as _folder
+from dt_ckpt._files import folder as _folder
 from dt_ckpt._run import saving as _saving
 
 from ...programs import Program, python

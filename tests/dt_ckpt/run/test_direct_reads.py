@@ -191,7 +191,7 @@ def test_the_first_save_opens_only_the_checkpoints_that_decide(tmp_path, monkeyp
         for step in range(1, 30):
             ckpt.save(step, metric=-step)
     opened = []
-    monkeypatch.setattr("dt_ckpt._run.folder.outline", lambda path: opened.append(path.name) or _format.outline(path))
+    monkeypatch.setattr("dt_ckpt._files.folder.outline", lambda path: opened.append(path.name) or _format.outline(path))
     with Checkpointer(tmp_path, {}, **rules) as ckpt:
         ckpt.save(ckpt.resume() + 1, metric=-30)
     assert opened == ["step-00000025.pt"]

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import pickle
+import shutil
 import time
 import zlib
 
@@ -16,6 +17,7 @@ import dt_ckpt
 from dt_ckpt import Checkpointer, _cli
 
 from ...disks import full_disk
+from ...programs import ROOT
 from ...ranks import device, needs_fsdp
 
 
@@ -101,9 +103,8 @@ def test_two_to_three_to_one_ranks_and_export(ranks, tmp_path):
     assert listed == {
         name: f"{zlib.crc32((last / name).read_bytes()):08x}" for name in set(os.listdir(last)) - {"CRC32SUMS"}
     }
-    with pytest.raises(pickle.UnpicklingError, match="pickle that can run code"):
-        dt_ckpt.load(last)
-    assert _cli.main(["export", "--trust", str(last), str(tmp_path / "w.safetensors")]) == 0
+    assert dt_ckpt.load(last)["step"] == 4
+    assert _cli.main(["export", str(last), str(tmp_path / "w.safetensors")]) == 0
     exported, resumed = net(), net()
     exported.load_state_dict(safetensors.torch.load_file(tmp_path / "w.safetensors"))
     Checkpointer(folder, {"model": resumed}, read_only=True).resume()
@@ -216,3 +217,22 @@ def test_copies_of_a_shard_are_stored_once_and_pipeline_stages_apart(ranks, tmp_
     ranks.run(4, _two_dimensions, tmp_path)
     stored = sum(path.stat().st_size for path in (tmp_path / "step-00000001").glob("*.distcp"))
     assert stored == pytest.approx(3 * 160_000, rel=0.05)
+
+
+class _Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_folders_index_cannot_run_code(tmp_path):
+    folder = shutil.copytree(next((ROOT / "tests/fixtures/v2/sharded").glob("step-*")), tmp_path / "step-00000009")
+    (folder / ".metadata").write_bytes(pickle.dumps(_Payload(str(tmp_path / "has run"))))
+    names = sorted(set(os.listdir(folder)) - {"CRC32SUMS"})
+    (folder / "CRC32SUMS").write_text("".join(f"{zlib.crc32((folder / n).read_bytes()):08x}  {n}\n" for n in names))
+    for read in (lambda: dt_ckpt.load(folder), Checkpointer(tmp_path, {}).resume):
+        with pytest.raises(pickle.UnpicklingError, match="posix.mkdir"):
+            read()
+    assert not (tmp_path / "has run").exists()

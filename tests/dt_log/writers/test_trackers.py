@@ -9,6 +9,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 import warnings
 
 import pytest
@@ -91,30 +92,25 @@ def test_mlflow_has_one_run_with_each_step_once_after_kills(ranks, tmp_path, uri
     assert run["acc_at_1"] == [(step, -step) for step in range(26)]
 
 
-@pytest.mark.parametrize("sign", ["a later checkpoint", "a later start"])
-def test_going_back_begins_a_new_run_with_the_shared_past(tmp_path, uri, sign):
+def test_going_back_begins_a_new_run_with_the_shared_past(tmp_path, uri):
     log(tmp_path, uri, 0, 6)
-    if sign == "a later start":
-        log(tmp_path, uri, 6, 6)
-    else:
-        (tmp_path / "step-00000006.pt").touch()
-    with pytest.warns(UserWarning, match="gone back to step 3, so MLflow gets a new run"):
+    log(tmp_path, uri, 6, 6)
+    with pytest.warns(UserWarning, match="rolled back to step 3, so MLflow gets a new run"):
         log(tmp_path, uri, 3, 5, offset=100)
     assert [run["x"] for run in read_mlflow(uri)] == [series(range(1, 7)), series([1, 2, 3]) + series([4, 5], 100)]
 
 
 def test_a_fresh_start_with_other_values_is_a_new_run(tmp_path, uri):
     log(tmp_path, uri, 0, 1)
-    with pytest.warns(UserWarning, match="'x' at step 1 differs from the folder's earlier run"):
+    with pytest.warns(UserWarning, match="Step 1 differs from the folder's earlier run"):
         log(tmp_path, uri, 0, 2, offset=100)
     assert [run["x"] for run in read_mlflow(uri)] == [series([1]), series([1, 2], 100)]
 
 
-def test_a_resume_that_is_not_exact_stays_one_run_and_says_so(tmp_path, uri):
+def test_a_resume_that_is_not_exact_stays_one_run_and_says_so(tmp_path, uri, capsys):
     log(tmp_path, uri, 0, 4)
-    with pytest.warns(UserWarning, match="it is not exact") as caught:
-        log(tmp_path, uri, 2, 5, offset=0.5)
-    assert len([warning for warning in caught if warning.category is UserWarning]) == 1
+    log(tmp_path, uri, 2, 5, offset=0.5)
+    assert capsys.readouterr().err.count("differs from the earlier run at step 3") == 1
     assert [run["x"] for run in read_mlflow(uri)] == [[*series(range(1, 5)), (5, 5.5)]]
 
 
@@ -172,8 +168,40 @@ def test_a_tracker_that_hangs_and_then_fails_holds_up_nothing_and_gets_no_duplic
 def test_the_resume_check_reaches_no_tracker(tmp_path, monkeypatch):
     monkeypatch.setenv("DT_CKPT_CHECK", "[]")
     monkeypatch.setattr(tracked, "Sender", None)
-    log(tmp_path / "run", (tmp_path / "mlruns").as_uri(), 0, 2)
-    assert os.listdir(tmp_path) == ["run"]
+    log(tmp_path / "run", uri := (tmp_path / "mlruns").as_uri(), 0, 2)
+    assert read_mlflow(uri) == []
+
+
+CONVENTIONS = """
+    import sys, mlflow, pytest, dt_log
+
+    with pytest.raises(ValueError, match="Pass tracking_uri="):
+        dt_log.MlflowWriter(sys.argv[1], tracking_uri="nonsense://")
+    mlflow.set_tracking_uri(sys.argv[2])
+    experiment = mlflow.set_experiment("mine")
+    with mlflow.start_run(), dt_log.MlflowWriter(sys.argv[1] + "/active") as writer:
+        writer.write(1, {"x": 1})
+    dt_log.MlflowWriter(sys.argv[1] + "/own").write(1, {"x": 2})
+    1 / 0
+"""
+
+
+def test_mlflows_conventions_and_a_crash(tmp_path, uri):
+    from mlflow import MlflowClient
+
+    assert "ZeroDivisionError" in python(CONVENTIONS, tmp_path, uri, status=1)
+    client = MlflowClient(uri)
+    runs = client.search_runs([client.get_experiment_by_name("mine").experiment_id])
+    assert sorted((run.data.metrics["x"], run.info.status) for run in runs) == [(1, "FINISHED"), (2, "FAILED")]
+
+
+def test_a_long_history_is_sent_as_long_as_the_tracker_takes_it(tmp_path, uri, monkeypatch):
+    send = mlflow_writer._Run.send
+    monkeypatch.setattr("dt_log._writers.sender._BATCH_LINES", 1)
+    monkeypatch.setattr("dt_log._writers.sender._CLOSE_SECONDS", 2)
+    monkeypatch.setattr(mlflow_writer._Run, "send", lambda *args: time.sleep(0.1) or send(*args))
+    log(tmp_path, uri, 0, 25)
+    assert read_mlflow(uri)[0]["x"] == series(range(1, 26))
 
 
 def read_wandb(path):
@@ -191,6 +219,8 @@ def read_wandb(path):
             found[name].append((row["step"], row[name]))
         if record.HasField("run"):
             found["id"] = record.run.run_id
+        if record.HasField("exit"):
+            found["status"] = record.exit.exit_code
     return found
 
 
@@ -218,19 +248,36 @@ WANDB = """
     summary["dt/last_steps"] = '{"x": 5, "y": 4}'
     wandb.init = init_as_the_server_would
     log("online", 5, 8)  # and exit closes it
+    sys.exit(75)
 """
 
 
 def test_wandb(tmp_path):
-    python(WANDB, tmp_path)
+    python(WANDB, tmp_path, status=75)
     first, offline, online = (
         read_wandb(next(tmp_path.glob(f"{name}/wandb/offline-*/*.wandb"))) for name in ("first", "offline", "online")
     )
     assert first["id"] == offline["id"] == online["id"]
+    assert (first["status"], online["status"]) == (0, 75)
     assert first["x"] == series(range(4))
     assert offline["x"] == series(range(6))  # offline, each start's folder has the whole history
     assert online["x"] == series([6, 7])
     assert online["y"] == [(step, -step) for step in (5, 6, 7)]
+
+
+def test_two_runs_of_a_sweep_in_one_folder(tmp_path):
+    source = """
+        import os, sys, wandb, dt_log
+
+        for number in (1, 2):
+            os.environ.update(WANDB_SWEEP_ID="sweep", WANDB_RUN_ID=f"trial{number}")  # as an agent does
+            with dt_log.WandbWriter(sys.argv[1], id="ignored") as writer:
+                writer.write(number, {"x": number})
+            wandb.teardown()
+    """
+    python(source, tmp_path)
+    runs = sorted((run["id"], run["x"]) for run in map(read_wandb, tmp_path.glob("wandb/offline-*/*.wandb")))
+    assert runs == [("trial1", [(1, 1)]), ("trial2", [(2, 2)])]
 
 
 def test_mistaken_arguments_fail_at_once(tmp_path):

@@ -2,6 +2,7 @@ import json
 import math
 import os
 import random
+import re
 import sys
 
 import pytest
@@ -57,7 +58,7 @@ def test_a_full_disk_costs_one_warning(tmp_path, kind, read):
         for step in range(300):
             writer.write(step, {{"x": step}})
         resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
-        pytest.MonkeyPatch().setattr(dt_log._writers.writer, "RETRY_SECONDS", 0)
+        pytest.MonkeyPatch().setattr(sys.modules[dt_log.Writer.__module__], "RETRY_SECONDS", 0)
         writer.write(300, {{"x": 300}})
         writer.close()
         print("went on")
@@ -67,6 +68,66 @@ def test_a_full_disk_costs_one_warning(tmp_path, kind, read):
     assert "went on" in output, output
     logged = read(tmp_path / "metrics")["x"]
     assert logged[:20] + logged[-1:] == [(step, step) for step in [*range(20), 300]]
+
+
+@KINDS
+def test_with_no_start_step_only_what_is_logged_again_goes(tmp_path, kind, read, capsys):
+    path = tmp_path / "metrics"
+
+    def log(steps, offset=0.0, name="x"):
+        with kind(path) as writer:
+            for step in steps:
+                writer.write(step, {name: step + offset, "perf/rate": random.random()} if name == "x" else {name: 1})
+        return capsys.readouterr().err
+
+    assert log(range(10)) + log([1, 2, 8], name="by epoch") + log([]) == ""
+    before = read(path)
+    assert (
+        log(range(3, 6))
+        == "dt-log: this restart has logged steps 3 to 5 again, and the values match the earlier run's exactly.\n"
+    )
+    assert read(path) == before
+    assert "at step 6: 'x' was 6 and is now 6.5." in log([6, 7], 0.5)
+    assert read(path)["x"] == [*before["x"][:6], (6, 6.5), (7, 7.5)]
+    assert [step for step, _ in read(path)["perf/rate"]] == list(range(8))
+    assert read(path)["by epoch"] == before["by epoch"]
+    [line] = log([6, 7], 0.5 + 2**-16).splitlines()
+    assert "up to rounding: 'x' differs by 2e-06 of its value at step 6" in line
+
+
+def test_events_that_were_written_with_no_log(tmp_path):
+    for steps in (range(6), range(3, 8)):
+        with TensorBoardWriter(tmp_path) as writer:
+            writer.text(0, "config", "the same at each start")
+            for step in steps:
+                writer.write(step, {"x": step / 3})
+        (tmp_path / "tensorboard-points.jsonl").unlink()
+    assert [step for step, _ in read_tensorboard(tmp_path)["x"]] == list(range(8))
+
+
+ENDINGS = {
+    "pass": ("finished", 0),
+    "sys.exit(0)": ("finished", 0),
+    "1 / 0": ("failed", 1),
+    "sys.exit(3)": ("failed", 3),
+    "sys.exit(75)": ("preempted", 75),
+    "with writer: raise SystemExit(75)": ("preempted", 75),
+    "with writer: 1 / 0": ("failed", 1),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_the_closing_hook_learns_how_the_program_ends(tmp_path, ending):
+    source = f"""
+        import sys, dt_log
+        class Mine(dt_log.Writer):
+            def open(self): return {{}}
+            def finish(self, status): print("status:", status)
+        writer = Mine(sys.argv[1])
+        {ending}
+    """
+    status, code = ENDINGS[ending]
+    assert re.findall("status: (.*)\n", python(source, tmp_path, status=code)) == [status]
 
 
 def test_jsonl_is_valid_json_with_nan(tmp_path):
@@ -81,7 +142,7 @@ def test_jsonl_keeps_what_it_drops_and_refuses_other_files(tmp_path):
     path.write_bytes(b'\xef\xbb\xbf{"step": 1, "x": 1}\r\n\r\n{"step": 9, "x": 9}\r\n{"step": 10, "x')
     JsonlWriter(path, start_step=5).write(6, {"x": 6})
     assert read_jsonl(path) == {"x": [(1, 1), (6, 6)]}
-    assert (tmp_path / "m.jsonl.dropped").read_text() == '{"step": 9, "x": 9}\n{"step": 10, "x\n'
+    assert (tmp_path / "m.jsonl.dropped").read_text() == '{"step": 10, "x\n{"step": 9, "x": 9}\n'
     path.write_text("step,x\n1,2\n")
     with pytest.raises(ValueError, match="Line 1 of .* is not a JSON object"):
         JsonlWriter(path)
@@ -145,7 +206,7 @@ def test_a_restart_on_a_full_disk_drops_the_dead_runs_points_later(tmp_path, kin
         import resource, signal, sys, dt_log, pytest
         import torch.utils.tensorboard
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        pytest.MonkeyPatch().setattr(dt_log._writers.writer, "RETRY_SECONDS", 0)
+        pytest.MonkeyPatch().setattr(sys.modules[dt_log.Writer.__module__], "RETRY_SECONDS", 0)
         resource.setrlimit(resource.RLIMIT_FSIZE, (10, -1))
         with pytest.warns(UserWarning, match="Cannot write to"):
             writer = dt_log.{kind.__name__}(sys.argv[1], start_step=1)
@@ -198,7 +259,7 @@ def test_a_power_cut_leaves_no_gap_in_the_jsonl(tmp_path, monkeypatch):
 
 
 def test_a_long_jsonl_is_reopened_by_its_index_whatever_the_order_of_its_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("dt_log._writers.jsonl_index._BYTES_BETWEEN_MARKS", 60)
+    monkeypatch.setattr("dt_log._writers.index._BYTES_BETWEEN_MARKS", 60)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     path, rng, expected, start = tmp_path / "m", random.Random(0), [], 0
     for _ in range(80):
@@ -213,9 +274,10 @@ def test_a_long_jsonl_is_reopened_by_its_index_whatever_the_order_of_its_steps(t
             path.write_text(f'{{"step": {step + 50}, "x": 0}}\n{path.read_text()}')
     parsed = []
     JsonlWriter(path, start_step=start).close()
-    monkeypatch.setattr("dt_log._writers.jsonl._parse_row", lambda line: parsed.append(line) or json.loads(line))
+    loads = json.loads
+    monkeypatch.setattr(json, "loads", lambda line: parsed.append(line) or loads(line))
     JsonlWriter(path, start_step=start).close()
-    assert len(parsed) < 30 < len(expected)
+    assert len(set(parsed)) < 30 < len(expected)
 
 
 def test_steps_that_another_tool_has_saved_as_floats(tmp_path):

@@ -13,9 +13,9 @@ from ._files.verify import verify
 if TYPE_CHECKING:
     from ._download.download import download, load_url
     from ._files.images import pack_images
-    from ._files.load import load
     from ._files.save import save
     from ._files.weights import load_weights
+    from ._load import load
     from ._run.checkpointer import Checkpointer
 
 __all__ = [
@@ -42,7 +42,7 @@ sys.modules[f"{__name__}._lookup"] = sys.modules[Checkpoint.__module__]
 _LAZY = {
     "Checkpointer": "_run.checkpointer",
     "download": "_download.download",
-    "load": "_files.load",
+    "load": "_load",
     "load_url": "_download.download",
     "load_weights": "_files.weights",
     "pack_images": "_files.images",

@@ -19,12 +19,10 @@ from typing import NamedTuple
 
 from ._common.errors import CorruptCheckpointError
 from ._common.lock import holder
-from ._common.paths import local_path
-from ._files import mirror as mirrors
+from ._common.paths import is_url, local_path
 from ._files.foreign import ForeignFormatError
-from ._files.format import LOCK, outline, private_part
+from ._files.format import LOCK, may_be_in_a_mirror, outline, private_part
 from ._files.lookup import Checkpoint, latest, list_checkpoints, size_on_disk
-from ._files.stores import is_url, open_store
 from ._files.verify import checksum_file, is_model_folder, verify
 
 # Commands import torch and requests only if they need them, so that `ls` and `verify` start at once.
@@ -60,7 +58,7 @@ def _is_run_folder(path: str) -> bool:
 
 
 def _load(path: str, trust: bool) -> object:
-    from ._files.load import load
+    from ._load import load
 
     if _is_run_folder(path) and (newest := latest(path)):
         path = str(newest.path)
@@ -82,8 +80,6 @@ def _in_words(seconds: int) -> str:
 
 
 def _listed_in_folder(folder: str, pattern: str | None) -> Iterator[_Listed]:
-    if is_url(folder):
-        raise FileNotFoundError(f"{open_store(folder).name} is not a mirror, or no run has used it yet.")
     os.listdir(folder)  # a mistyped folder is an error here
     for checkpoint in list_checkpoints(folder, pattern):
         metric = _stored_metric(checkpoint)
@@ -92,12 +88,18 @@ def _listed_in_folder(folder: str, pattern: str | None) -> Iterator[_Listed]:
             yield _Listed(checkpoint.step, str(checkpoint.path), size, modified, metric)
 
 
+def _listed_in_mirror(address: str) -> list[_Listed]:
+    from ._mirror import reading, stores
+
+    if not (found := reading.find(address)):
+        raise FileNotFoundError(f"{stores.open_store(address).name} is not a mirror, or no run has used it yet.")
+    mirror, entries = found
+    return [_Listed(each.step, f"{mirror.name}/{each.name}", each.size, each.time, each.metric) for each in entries]
+
+
 def _ls(args: argparse.Namespace) -> _Result:
-    if found := mirrors.find(args.folder):
-        mirror, entries = found
-        listed = [_Listed(e.step, f"{mirror.name}/{e.name}", e.size, e.time, e.metric) for e in entries]
-    else:
-        listed = list(_listed_in_folder(args.folder, args.pattern))
+    is_mirror = may_be_in_a_mirror(args.folder)
+    listed = _listed_in_mirror(args.folder) if is_mirror else list(_listed_in_folder(args.folder, args.pattern))
     rows, lines = [], []
     held_by = holder(Path(args.folder, LOCK))
     for step, path, size, modified, metric in listed:
@@ -140,12 +142,16 @@ def _verify_one(name: str, get_file: AbstractContextManager[str | os.PathLike[st
 
 
 def _verify_all(given: str, pattern: str | None) -> list[_Verified]:
-    if (found := mirrors.find(given)) and found[1]:
-        mirror, entries = found
-        return [_verify_one(f"{mirror.name}/{entry.name}", mirror.copy_of(entry)) for entry in entries]
-    if _is_run_folder(given) and (checkpoints := list_checkpoints(given, pattern)):
-        return [_verify_one(str(path), contextlib.nullcontext(path)) for _, path in checkpoints]
-    return [_verify_one(open_store(given).name if is_url(given) else given, mirrors.local_copy(given))]
+    if may_be_in_a_mirror(given):
+        from ._mirror import reading, stores
+
+        if (found := reading.find(given)) and found[1]:
+            mirror, entries = found
+            return [_verify_one(f"{mirror.name}/{entry.name}", mirror.copy_of(entry)) for entry in entries]
+        return [_verify_one(stores.open_store(given).name, reading.local_copy(given))]
+    checkpoints = list_checkpoints(given, pattern) if _is_run_folder(given) else []
+    paths = [str(path) for _, path in checkpoints] or [given]
+    return [_verify_one(path, contextlib.nullcontext(path)) for path in paths]
 
 
 def _verify(args: argparse.Namespace) -> _Result:
@@ -257,7 +263,7 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     pattern_help = "which names to take, like 'model_{step}.pt'"
-    trust_help = "load any class, and sharded folders; this can run code"
+    trust_help = "load any class; this can run code"
 
     command = add_command("ls", _ls, "list a folder's checkpoints by step")
     command.add_argument("folder", type=_path_or_url)

@@ -19,11 +19,11 @@ from ._common.paths import local_path
 from ._download import cache as _cache
 from ._download.download import download, load_url
 from ._files.images import pack_images
-from ._files.load import load
 from ._files.lookup import latest, list_checkpoints
 from ._files.save import dump
 from ._files.single_file import load_file
 from ._files.weights import load_weights
+from ._load import load
 
 __all__ = [
     "auto_resume",

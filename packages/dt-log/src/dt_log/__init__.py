@@ -5,22 +5,22 @@ import sys
 from typing import TYPE_CHECKING
 
 from . import _metrics
-from ._capture.tee import Tee
 from ._common.clock import Timer, TimerError, time_str
 from ._console.printing import print0, print_once
 from ._console.routing import route_print
 from ._metrics.logger import MetricLogger
 from ._metrics.meter import SmoothedValue
-from ._writers.jsonl import JsonlWriter
-from ._writers.tensorboard import TensorBoardWriter
-from ._writers.writer import Writer
 
 if TYPE_CHECKING:
     from ._capture.capture import capture
+    from ._capture.tee import Tee
     from ._console.log_handler import configure_logging
     from ._console.progress import tqdm0
+    from ._writers.jsonl import JsonlWriter
     from ._writers.mlflow import MlflowWriter
+    from ._writers.tensorboard import TensorBoardWriter
     from ._writers.wandb import WandbWriter
+    from ._writers.writer import Writer
 
 __version__ = "0.2.0"
 __all__ = [
@@ -50,8 +50,12 @@ vars(_metrics)["MetricLogger"] = MetricLogger
 
 # These need slow imports, which are put off until the name is used.
 _LAZY = {
+    "JsonlWriter": "_writers.jsonl",
     "MlflowWriter": "_writers.mlflow",
+    "Tee": "_capture.tee",
+    "TensorBoardWriter": "_writers.tensorboard",
     "WandbWriter": "_writers.wandb",
+    "Writer": "_writers.writer",
     "capture": "_capture.capture",
     "configure_logging": "_console.log_handler",
     "tqdm0": "_console.progress",

@@ -13,7 +13,9 @@ import os
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-ENVIRONMENT_VARIABLE = "DT_CKPT_CHECK"  # holds the Settings, as JSON
+from .._common.conventions import CHECK_VARIABLE
+
+ENVIRONMENT_VARIABLE = CHECK_VARIABLE  # holds the Settings, as JSON
 FORWARD, UPDATED = "the forward pass", "the end of an update"  # the moments that are not at a loop
 INPUT = "the model's input"  # among the variables at the forward pass
 

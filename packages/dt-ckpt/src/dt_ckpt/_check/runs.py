@@ -89,6 +89,7 @@ class Runner:
         no_trackers = {
             "WANDB_MODE": "disabled",
             "MLFLOW_TRACKING_URI": (self._scratch / "mlruns").as_uri(),
+            "MLFLOW_ALLOW_FILE_STORE": "true",
             "COMET_START_ONLINE": "0",
             "NEPTUNE_MODE": "debug",
         }

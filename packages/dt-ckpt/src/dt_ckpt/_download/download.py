@@ -97,7 +97,7 @@ def download(
 
 def load_url(url: str | Sequence[str], *, hash: str | None = None, **load_options: Any) -> Any:
     """``download`` into the cache, then ``load``, which takes ``map_location=`` and ``trust=``."""
-    from .._files.load import load
+    from .._load import load
 
     return load(download(url, hash=hash), **load_options)
 

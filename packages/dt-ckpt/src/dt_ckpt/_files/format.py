@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import collections
 import io
+import os
 import pickle
 import re
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
+from .._common.paths import is_url
 from .verify import SKELETON
 from .zip_reader import Archive
 
 VERSION = 2
 PRIVATE = "__dt__"
+MANIFESTS = "manifests"  # the folder by which a mirror is known
 LOCK = ".dt-lock"  # in a run's folder
 # step-00000500.pt, or step-00000500 for a sharded folder. Only up to eight digits are padded with zeros.
 NAME = re.compile(r"step-(?P<step>[0-9]{8}|[1-9][0-9]{8,})(?:\.pt)?")
@@ -26,6 +29,7 @@ class PrivatePart(TypedDict, total=False):
     metric: float | None
     config: dict[str, object] | None  # flattened to dotted keys
     has_nan: bool  # in a parameter
+    history: dict[str, Any]  # see history.py
     surroundings: dict[str, str]  # versions, world size, threads and device
     # Rank 0's tables by key path; see _state/saved.py. The layout and each attribute may be packed.
     attributes: dict[Any, object]
@@ -40,6 +44,13 @@ class PrivatePart(TypedDict, total=False):
 def name_for(step: int, sharded: bool) -> str:
     """``step-00000500.pt``, or the folder ``step-00000500``."""
     return f"step-{step:08}{'' if sharded else '.pt'}"
+
+
+def may_be_in_a_mirror(location: str | os.PathLike[str]) -> bool:
+    """Whether it is a URL, a mirror's folder, or ``<mirror>/step-00000500.pt``."""
+    path = Path(os.path.expanduser(os.fsdecode(location)))
+    root = path.parent if NAME.fullmatch(path.name) and not os.path.lexists(path) else path
+    return is_url(location) or any((root / MANIFESTS).glob("[0-9]" * 8 + "*.json"))
 
 
 def private_part(content: object, step: int) -> PrivatePart:

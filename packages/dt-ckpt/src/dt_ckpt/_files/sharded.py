@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import torch
 import torch.distributed.checkpoint as dcp
 
+from .dcp_index import read_index
 from .format import PRIVATE, Outline
 from .single_file import as_device, load_file
 from .trees import SCALARS, KeyPath, is_sharded, map_leaves
@@ -40,7 +41,7 @@ def read(folder: Path, template_for: Callable[[StoredTensor], torch.Tensor | Non
     keys: dict[KeyPath, str] = skeleton[PRIVATE].pop("tensors")
     in_modules = set(module_keys(skeleton))
     reader = dcp.FileSystemReader(folder)
-    index = reader.read_metadata()
+    index = read_index(folder)
     tensors: dict[str, torch.Tensor] = {}
     unread = []
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
-import sys
 import threading
-import traceback
 from collections.abc import Callable
 
-THREAD_NAME = "dt-checkpoint"  # by which dt_dist.Preemption knows to hold off signals until the write has ended
+from .._common.conventions import SAVING_THREAD
+from .._common.errors import exit_with_failure
 
 
 class Background:
@@ -34,7 +32,7 @@ class Background:
         """Start this rank's part."""
         done = threading.Event()
         self._failure = None
-        threading.Thread(target=self._run, args=(work, done), name=THREAD_NAME, daemon=False).start()
+        threading.Thread(target=self._run, args=(work, done), name=SAVING_THREAD, daemon=False).start()
         self._done = done
         atexit.register(self._at_exit)
 
@@ -58,8 +56,4 @@ class Background:
 
     def _at_exit(self) -> None:
         if os.getpid() == self._pid and self._failure is not None:
-            with contextlib.suppress(Exception):
-                print("dt-ckpt: the last checkpoint was not saved.", file=sys.stderr)
-                traceback.print_exception(self._failure)
-                sys.stdout.flush()
-            os._exit(1)  # an exit handler has no other way to change the status
+            exit_with_failure("the last checkpoint was not saved.", self._failure)

@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
 from .._common.checks import whole_number
-from .._common.conventions import observer
-from .._common.errors import warn_user
+from .._common.conventions import note_resume, observer
+from .._common.errors import NO_RENAMES, warn_user
 from .._common.meeting import Meeting
 from .._common.paths import local_path
 from .._common.rank import live_distributed
+from .._files.folder import RunFolder
 from .._files.format import PrivatePart
 from .._files.lookup import Checkpoint
+from .._files.retention import Retention
 from .._files.weights import as_names
 from .._state.plan import Request
 from .._state.rng import GlobalStates
@@ -25,9 +27,6 @@ from .._state.tracked import TrackedState
 from . import finding, restoring, saving
 from .background import Background
 from .config import Config
-from .folder import RunFolder
-from .mirroring import Mirroring
-from .retention import Retention
 from .run import Run
 from .snapshot import Snapshots
 
@@ -54,7 +53,7 @@ class Checkpointer:
         read_only: Never lock, move, prune or save. For a job that evaluates a live run.
         group: The ranks that take part. The default is all.
         mirror: A second home for the run: a path, or a URL that fsspec knows, such as ``s3://bucket/run``. Each save
-            is uploaded beside the loop, and ``resume`` takes the newest valid checkpoint of both places.
+            is uploaded beside the loop, with the folder's logs and small files. ``resume`` brings them back.
         global_rng: Save and restore the global RNG states of Python, NumPy, torch and the current device. They are
             left alone in any case for a ``read_only`` job, and for a loop that calls ``dt_rand.seed_step``.
 
@@ -92,9 +91,14 @@ class Checkpointer:
         self._observer = None if read_only else observer()
         if self._observer is not None:
             self._observer.created(folder.path)
-        if observer() is not None:
-            mirror = None  # the real run's is left alone
-        self._run = Run(folder, retention, None if mirror is None else Mirroring(mirror, folder, retention, group))
+        mirroring = None
+        if mirror is not None and observer() is None:  # the check leaves the real run's mirror alone
+            from .._mirror.mirroring import Mirroring
+
+            mirroring = Mirroring(mirror, folder, retention, group)
+        self._run = Run(folder, retention, mirroring)
+        if not read_only:
+            note_resume(None)
         self._snapshots = Snapshots() if background else None
         self._read_only = read_only
         self._group = group
@@ -158,11 +162,13 @@ class Checkpointer:
         # 1. Finish what is under way, record what the program has built, and lock the folder.
         with meeting.all_or_none(), meeting.at_work():
             self._background.finish()
-            if run.mirroring is not None:
+            if run.mirroring is not None and is_writer:
                 run.mirroring.wait(meeting)
             self._tracked.begin_resume(request.keep_settings)
             if is_writer:
                 run.folder.claim()
+            if not run.folder.can_rename_folders and self._tracked.collect().is_sharded:
+                raise OSError(f"A sharded save renames a folder, which {run.folder.path} cannot do. {NO_RENAMES}.")
 
         with contextlib.ExitStack() as files:
             # 2. Find the newest valid checkpoint, and verify it.
@@ -179,15 +185,15 @@ class Checkpointer:
             # 4. Restore. The mirror is claimed only now, so that a job which cannot resume fences off no live one.
             with meeting.all_or_none(), meeting.at_work():
                 if is_writer and run.mirroring is not None:
-                    run.mirroring.take_over(loaded and loaded.checkpoint, meeting)
+                    run.mirroring.take_over(-1 if loaded is None else restore.step, meeting)
                 for each in restore.steps:
                     each.run()
                 self._rng.restore(restore.rng, restore.step)  # last, since loading an object may draw
 
-        if loaded is not None:
-            run.continue_from(loaded.checkpoint)
-            if meeting.index == 0:
-                _report(restore, loaded.checkpoint, run)
+        if is_writer:
+            note_resume(run.continue_from(loaded and loaded.checkpoint))
+        if loaded is not None and meeting.index == 0:
+            _report(restore, loaded.checkpoint, run)
         if self._observer is not None:
             self._observer.resumed(restore.step, self._tracked.entries())
         return restore.step
@@ -227,16 +233,21 @@ class Checkpointer:
             self._observer.saved(step, self._tracked.entries())
 
     def wait(self) -> None:
-        """Wait for the background write, and then for the uploads. If the write has failed, all ranks raise."""
-        has_group = live_distributed() is not None
-        if self._background.is_pending and has_group:
-            meeting = self._meet("wait")
-            with meeting.all_or_none():
-                self._finish_background(meeting)
-        self._background.finish()
-        if self._run.mirroring is not None:
-            self._run.mirroring.wait(self._meet("wait") if has_group else Meeting("wait", alone=True))
-            self._run.prune()
+        """Wait until the last save is on the disk and in the mirror. If it cannot get there, all ranks raise."""
+        self._wait(is_closing=False)
+
+    def _wait(self, *, is_closing: bool) -> None:
+        mirroring = None if self._read_only else self._run.mirroring
+        if not self._background.is_pending and mirroring is None:
+            return
+        # A rank that is failing or exiting cannot sync with the others, which may be anywhere.
+        can_sync = live_distributed() is not None and not (is_closing and sys.exc_info()[1] is not None)
+        meeting = self._meet("wait") if can_sync else Meeting("wait", alone=True)
+        with meeting.all_or_none(), meeting.at_work():
+            self._background.finish()
+            if mirroring is not None:
+                mirroring.wait(meeting, is_closing=is_closing)
+                self._run.prune()
 
     def _finish_background(self, meeting: Meeting) -> None:
         if self._background.is_pending:
@@ -246,7 +257,7 @@ class Checkpointer:
     def close(self) -> None:
         """``wait``, then free the buffers and unlock the folder."""
         try:
-            self.wait()
+            self._wait(is_closing=True)
         finally:
             self._run.folder.release()
             self._tracked.watcher.stop()
@@ -256,16 +267,14 @@ class Checkpointer:
     def __enter__(self) -> Checkpointer:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *exc: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, raised: object, traceback: object) -> None:
         try:
-            if kind is not None:  # the other ranks may be anywhere, so there is no meeting them
-                self._background.finish()
-        except Exception as error:
-            if kind is SystemExit:
-                raise
-            warn_user(f"The last checkpoint was not saved: {error}")  # the user's exception goes on
-        finally:
             self.close()
+        except Exception as error:
+            if kind is None or kind is SystemExit:
+                raise
+            if str(error) != str(raised):  # the exception that is under way continues
+                warn_user(f"The last checkpoint was not saved: {error}")
 
 
 def _as_float(metric: Any) -> float | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from .._common.errors import CorruptCheckpointError, truncated_list, warn_user
 from .._common.meeting import Exchange, Meeting
+from .._files.folder import RunFolder
 from .._files.format import NAME
 from .._files.lookup import Checkpoint
 from .._files.single_file import load_file
@@ -18,8 +19,6 @@ from .._files.unread import NOTHING_UNREAD, Unread, load_deferring_modules
 from .._files.verify import file_kind, fingerprint, verify_folder
 from .._state.tracked import TrackedState
 from . import transfer
-from .folder import RunFolder
-from .mirroring import Mirroring
 from .run import Run
 
 
@@ -100,7 +99,7 @@ def _agree_on_a_choice(
                 run.mirroring.fetch_if_newer(step, damaged, read_only=read_only)
             choice = _choose(run.folder, step, damaged, meeting)
             if choice is None:
-                _raise_unless_new_run(run.folder, run.mirroring, step, damaged)
+                _raise_unless_new_run(run, step, damaged)
         sightings.sent = _Sighting(choice, meeting.index > 0 and bool(run.folder.checkpoints()))
     seen = [_Sighting(*fields) for fields in sightings.received]
     if seen[0].choice is not None:
@@ -135,14 +134,13 @@ def _set_aside(folder: RunFolder, damaged: dict[str, str], resumed_step: int, re
             warn_user(f"{problem} It is now {new_path}; resuming from step {resumed_step}.")
 
 
-def _raise_unless_new_run(
-    folder: RunFolder, mirroring: Mirroring | None, step: int | None, damaged: dict[str, str]
-) -> None:
+def _raise_unless_new_run(run: Run, step: int | None, damaged: dict[str, str]) -> None:
+    folder, mirroring = run.folder, run.mirroring
     if step is None and not damaged:
         return
     steps = {found.step for found in folder.checkpoints()}
     if mirroring is not None:
-        steps.update(entry.step for entry in mirroring.entries())
+        steps.update(mirroring.steps())
     other_steps = truncated_list([other for other in sorted(steps, reverse=True) if other != step]) or "none"
     if not damaged:
         raise FileNotFoundError(f"{folder.path} has no checkpoint for step {step}. Its steps are: {other_steps}.")

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from .._common.conventions import Resume
 from .._common.meeting import Meeting
+from .._files.folder import RunFolder, Stored, by_step
+from .._files.history import History
 from .._files.lookup import Checkpoint
-from .folder import RunFolder, by_step
-from .mirroring import Mirroring
-from .retention import Retention, Summary
+from .._files.retention import Retention, Summary
+
+if TYPE_CHECKING:
+    from .._mirror.mirroring import Mirroring
 
 
 class Run:
@@ -18,6 +23,7 @@ class Run:
         self.folder = folder
         self.retention = retention
         self.mirroring = mirroring
+        self.history: History | None = None  # up to this job's leg, from its resume or first save on
         self._step: int | None = None  # the last one resumed or saved
         self._abandoned: set[Checkpoint] = set()  # those after the step that was resumed
 
@@ -27,12 +33,36 @@ class Run:
         ranked = self.retention.ranked(by_step(summaries))
         return next(checkpoint for checkpoint in summaries if checkpoint.step == ranked[0]) if ranked else None
 
-    def continue_from(self, checkpoint: Checkpoint) -> None:
-        """Record a resume. Later checkpoints are set aside at the next save."""
-        self._step = checkpoint.step
-        self._abandoned = {later for later in self.folder.checkpoints() if later.step > checkpoint.step}
+    def continue_from(self, checkpoint: Checkpoint | None) -> Resume:
+        """Record a resume, or with None a new run. Later checkpoints are set aside at the next save."""
+        present = self.folder.checkpoints()
+        self._step = checkpoint.step if checkpoint else None
+        self._abandoned = {later for later in present if checkpoint and later.step > checkpoint.step}
+        stored = self.folder.read(checkpoint) if checkpoint else None
+        history, newest = self._begin_leg(stored.history if stored else History()), self._newest()
+        name = f"{newest.last.id}-{newest.last.last_step}" if newest.legs else ""
+        return Resume(self._step or 0, history.branch, history.last.is_rollback, name)
 
-    def admit(self, step: int) -> list[Path]:
+    def _newest_histories(self) -> list[History]:
+        """The folder's, and then the mirror's."""
+        own = next(filter(None, map(self.folder.read, reversed(self.folder.checkpoints()))), None)
+        return list(filter(None, [own.history if own else None, self.mirroring.newest if self.mirroring else None]))
+
+    def _newest(self) -> History:
+        """That of the newest checkpoint in either place that no rollback has abandoned."""
+        both = self._newest_histories()
+        valid = (each for each in both if not any(other.has_abandoned(each.last) for other in both))
+        return max(valid, key=lambda each: each.last.last_step, default=History())
+
+    def _begin_leg(self, past: History) -> History:
+        self.history = past.with_new_leg(self.mirroring.id if self.mirroring else "", self._newest_histories())
+        return self.history
+
+    def history_at(self, step: int) -> History:
+        """For a save. A job that has not resumed continues from the newest checkpoint that counts."""
+        return (self.history or self._begin_leg(self._newest())).at(step)
+
+    def admit(self, step: int, meeting: Meeting) -> list[Path]:
         """Refuse a save that would mix two runs in one folder. Returns the checkpoints to set aside."""
         self.folder.claim()
         present = self.folder.checkpoints()
@@ -46,7 +76,7 @@ class Run:
                     "count on from the step that it returns, or resume(step) to go back, or use a new folder."
                 )
         if self.mirroring is not None:
-            self.mirroring.admit(step)
+            self.mirroring.admit(step, meeting)
         return [checkpoint.path for checkpoint in present if checkpoint in self._abandoned]
 
     def earlier_metric(self, step: int) -> float | None:
@@ -59,7 +89,7 @@ class Run:
     ) -> None:
         """Give a written checkpoint its name, have it uploaded, and prune."""
         self.folder.commit(temporary, checkpoint, superseded)
-        self.folder.remember(checkpoint, summary)
+        self.folder.remember(checkpoint, Stored(summary, self.history_at(checkpoint.step)))
         self._step = checkpoint.step
         self._abandoned = set()
         if self.mirroring is not None:

@@ -19,6 +19,7 @@ from .._common.meeting import Meeting
 from .._files.format import PRIVATE, VERSION, PrivatePart, name_for
 from .._files.lookup import Checkpoint
 from .._files.packing import packed
+from .._files.retention import Summary
 from .._files.save import dump, has_large_tensors
 from .._files.trees import SCALARS, KeyPath, dotted, is_sharded, leaves, map_leaves
 from .._state import ranks
@@ -28,7 +29,6 @@ from .._state.saved import PER_RANK, SavedState
 from .._state.tracked import Collected
 from . import surroundings, transfer
 from .nan import has_nan
-from .retention import Summary
 from .run import Run
 from .snapshot import Snapshots
 
@@ -139,7 +139,8 @@ def prepare(
             own = _contribution(captured, reports, rng, meeting)
             unmatched, large_size = _unmatched_shards(own.differences), 0
             if is_first:
-                superseded = run.admit(captured.step)
+                superseded = run.admit(captured.step, meeting)
+                private["history"] = run.history_at(captured.step).stored()
                 if private["metric"] is None:
                     private["metric"] = run.earlier_metric(captured.step)
                 private["surroundings"] = surroundings.describe(meeting.size)

@@ -14,19 +14,19 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .._common.conventions import SAVING_THREAD, note_preemption
 from .._common.durations import Duration, seconds
 from .._common.meeting import Meeting
 from .same_call import SameCall
 from .shield import shield_workers
 
-_SAVING_THREAD = "dt-checkpoint"  # what dt_ckpt names the thread of a background save or an upload
 DEFAULT_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 
 
 def _wait_for_background_saves() -> None:
     """Schedulers send SIGTERM after their warning. With the old handlers back, it would end the last save."""
     for thread in threading.enumerate():
-        while thread.name == _SAVING_THREAD and thread.is_alive():
+        while thread.name == SAVING_THREAD and thread.is_alive():
             time.sleep(0.01)  # not join, after which a Ctrl-C would keep Python from waiting for the thread at exit
 
 
@@ -104,11 +104,13 @@ class Preemption:
         if self._undo is None:
             raise RuntimeError("should_stop needs an open block: with dt_dist.Preemption() as preemption: ...")
         if self._same_call is None:
-            return self._stop_is_wanted()
-        if self._stop_is_wanted():
-            self._same_call.request()
-        if self._same_call.count_call():
-            self._has_stopped = True
+            self._has_stopped = self._stop_is_wanted()
+        else:
+            if self._stop_is_wanted():
+                self._same_call.request()
+            self._has_stopped |= self._same_call.count_call()
+        if self._has_stopped:
+            note_preemption()
         return self._has_stopped
 
     def _handle(self, number: int, frame: object) -> None:

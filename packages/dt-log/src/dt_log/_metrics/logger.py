@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, SupportsFloat, Type
 from .._common import rank as _rank
 from .._common.checks import check_version, whole_number
 from .._common.conventions import when_resized
-from .._common.meeting import Meeting
 from .._console.printing import print0
 from .meter import SmoothedValue, Sums, merge_by_name, snapshot_weight
 from .pace import Pace, Timings
@@ -21,6 +20,8 @@ from .scalars import Scalar, read, snapshot_scalars
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+    from .._common.meeting import Meeting
 
 T = TypeVar("T")
 
@@ -49,6 +50,12 @@ def length_if_known(iterable: object) -> int | None:
         with contextlib.suppress(TypeError):
             return len(iterable)
     return None
+
+
+def _meet(call: str, group: ProcessGroup | None) -> Meeting:
+    from .._common.meeting import Meeting  # it takes as long to import as the rest of the package
+
+    return Meeting(call, group)
 
 
 def _sum_over_ranks(meeting: Meeting, own_sums: Callable[[], dict[str, Sums]]) -> dict[str, Sums]:
@@ -112,7 +119,7 @@ class MetricLogger:
 
     def reduce(self, *, group: ProcessGroup | None = None) -> dict[str, float]:
         """Each name's weighted mean over all updates on all ranks. All ranks must call. The meters do not change."""
-        totals = _sum_over_ranks(Meeting("reduce", group), self._own_sums)
+        totals = _sum_over_ranks(_meet("reduce", group), self._own_sums)
         return {name: sums.mean() for name, sums in totals.items()}
 
     def _own_sums(self) -> dict[str, Sums]:
@@ -152,7 +159,7 @@ class MetricLogger:
             expected_end = start + length
         else:
             expected_end = None
-        meeting = Meeting("track(sync=True)", group) if sync else None
+        meeting = _meet("track(sync=True)", group) if sync else None
         # The generator is a method of its own, so that the checks above run at the call and not at the first step.
         return self._steps(iterable, _Loop(start, total, expected_end, every, header, meeting))
 

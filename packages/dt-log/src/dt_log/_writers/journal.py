@@ -1,84 +1,78 @@
-"""The record, in the run's folder, of all that is meant for one run of a tracker.
+"""The log, in the run's folder, of all that is meant for one run of a tracker.
 
-Format version 1 is JSON Lines. The first is ``{"version": 1, "id": "1f2e...", "given_id": null}``. Then each start of
-the job adds ``{"start": 500}``, and each write ``{"step": 600, "time": 1700000000.0, "values": {"loss": 0.5}}``.
+In format version 1, the first line is ``{"version": 1, "id": "1f2e...", "given_id": null}``, and after a rollback it
+has a ``branch`` too. Each start of the job adds ``{"start": 500}``, and each write a point.
 """
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from .._common.checks import check_version
 from . import lines
+from .point_log import Point, PointLog, Row, as_line
 
 
-class Point(NamedTuple):
-    """One write."""
+class Identity(NamedTuple):
+    """Of a tracker's run."""
 
-    step: int
-    time: float
-    values: dict[str, float]
+    id: str
+    given_id: str | None  # the user's, which a new history may have left
+    branch: str | None = None  # the rollback that it began with
+
+    @property
+    def run_id(self) -> str:
+        """The id in the tracker."""
+        return self.id if self.branch is None else f"{self.id}-{self.branch}"
 
 
-def _line(row: dict[str, Any]) -> bytes:
-    return json.dumps(row).encode() + b"\n"
+class Journal(PointLog):
+    """It only grows. Its attributes are those of the last ``refresh``."""
 
+    identity: Identity
+    last_start: int
+    last_steps: dict[str, int]  # by name
 
-class Journal:
-    """An existing one. A torn last line is cut off."""
+    def refresh(self) -> None:
+        """Read all of it."""
+        super().refresh()
+        rows = (line.row for line in self._read(self._index.mark_before(-1)) if line.row is not None)
+        header = next(rows, {})
+        check_version(str(self.path), header, version=1, package="dt-log")
+        self.identity = Identity(header["id"], header.get("given_id"), header.get("branch"))
+        self.last_start, self.last_steps = 0, {}
+        for row in rows:
+            self._count(row)
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.last_start = 0
-        self.last_steps: dict[str, int] = {}  # by name
-        with open(path, "r+b") as file:
-            header = self._parse(file.readline())
-            check_version(str(path), header, version=1, package="dt-log")
-            self.id: str = header["id"]
-            self.given_id: str | None = header.get("given_id")  # the user's, which a new history may have left
-            self.size = file.tell()  # of its whole lines
-            for line in file:
-                if line.endswith(b"\n"):
-                    self._count(line, self._parse(line))
-            file.truncate(self.size)
-
-    @classmethod
-    def create(cls, path: Path, run_id: str | None, given_id: str | None, points: Iterable[Point] = ()) -> Journal:
-        """In place of any other."""
-
-        def content() -> Iterator[bytes]:
-            yield _line({"version": 1, "id": run_id or os.urandom(8).hex(), "given_id": given_id})
-            yield from (_line(point._asdict()) for point in points)
-
-        lines.replace(path, content())
-        return cls(path)
-
-    def _parse(self, line: bytes) -> dict[str, Any]:
-        try:
-            return dict(json.loads(line))
-        except (ValueError, TypeError):
-            raise ValueError(f"{self.path} is damaged. Delete it, and the tracker gets a new run.") from None
-
-    def _count(self, line: bytes, row: dict[str, Any]) -> None:
-        self.size += len(line)
+    def _count(self, row: Row) -> None:
         self.last_start = row.get("start", self.last_start)
-        for name in row.get("values", ()):
-            self.last_steps[name] = row["step"]
+        self.last_steps |= dict.fromkeys(row.get("values", ()), row.get("step", 0))
 
-    def add(self, row: dict[str, Any]) -> None:
-        """A start, or a point as a dict."""
-        line = _line(row)
-        lines.append(self.path, line)
-        self._count(line, row)
+    def append_row(self, row: Row) -> None:
+        """Add a start or a point."""
+        super().append_row(row)
+        self._count(row)
 
-    def points(self) -> Iterator[Point]:
-        """All, in the order of their writing."""
-        with open(self.path, "rb") as file:
-            yield from filter(None, map(as_point, file))
+    def switch_to(self, identity: Identity, past: Iterable[Point]) -> bool:
+        """Become the journal that was put away under this id, or else a new one with that past. True if it is new."""
+        wanted = self.path.with_suffix(f".{_file_name(identity)}.jsonl")
+        if is_new := not wanted.exists():
+            header = {"version": 1, **identity._asdict()}
+            lines.replace(wanted, map(as_line, itertools.chain([header], (point._asdict() for point in past))))
+        if self.path.exists():
+            with open(self.path, "rb") as file:
+                lines.replace(self.path.with_suffix(f".{_file_name(self.identity)}.jsonl"), file)
+        os.replace(wanted, self.path)
+        self.refresh()
+        return is_new
+
+
+def _file_name(identity: Identity) -> str:
+    return "".join(letter if letter.isalnum() else "-" for letter in identity.run_id)[-100:]
 
 
 def as_point(line: bytes) -> Point | None:

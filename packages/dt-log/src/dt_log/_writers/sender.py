@@ -9,9 +9,12 @@ import warnings
 from typing import BinaryIO, Protocol
 
 from . import writer
-from .journal import Journal, Point, as_point
+from .endings import Status
+from .journal import Journal, as_point
+from .point_log import Point
 
 _BATCH_LINES = 500
+_CLOSE_SECONDS = 30  # without any progress
 
 
 class Tracker(Protocol):
@@ -26,7 +29,7 @@ class Tracker(Protocol):
     def send(self, points: list[Point]) -> None:
         """Add points, in order."""
 
-    def finish(self) -> None:
+    def finish(self, status: Status) -> None:
         """Mark the run as no longer running."""
 
 
@@ -35,12 +38,15 @@ class Sender:
 
     def __init__(self, journal: Journal, tracker: Tracker, label: str) -> None:
         self._journal = journal
+        self._size = journal.size
         self._tracker = tracker
         self._label = label
         self._has_news = threading.Event()
         self._is_closing = threading.Event()
         self._is_finished = False
         self._has_warned = False
+        self._batches_sent = 0
+        self._status: Status = "finished"
         self.has_tried = threading.Event()  # to connect
         file = open(journal.path, "rb")  # noqa: SIM115  # here, since a new history replaces the file
         self._thread = threading.Thread(target=self._run, args=(file,), name="dt-tracker", daemon=True)
@@ -48,13 +54,17 @@ class Sender:
 
     def wake(self) -> None:
         """The journal has grown."""
+        self._size = self._journal.size
         self._has_news.set()
 
-    def close(self, seconds: float) -> bool:
-        """Whether all has been sent in that time."""
+    def close(self, status: Status) -> bool:
+        """Wait as long as the tracker takes points, and return whether all have been sent."""
+        self._status = status
         self._is_closing.set()
-        self.wake()
-        self._thread.join(seconds)
+        self._has_news.set()
+        sent = -1
+        while self._thread.is_alive() and sent != (sent := self._batches_sent):
+            self._thread.join(_CLOSE_SECONDS)
         return self._is_finished
 
     def _run(self, file: BinaryIO) -> None:
@@ -77,18 +87,19 @@ class Sender:
         while True:
             self._has_news.clear()
             is_closing = self._is_closing.is_set()
-            while file.tell() < self._journal.size:
+            while file.tell() < self._size:
                 if points := self._next_batch(file, last_steps):
                     self._tracker.send(points)
+                    self._batches_sent += 1
             if is_closing:
                 break
             self._has_news.wait()
-        self._tracker.finish()
+        self._tracker.finish(self._status)
         self._is_finished = True
 
     def _next_batch(self, file: BinaryIO, last_steps: dict[str, int]) -> list[Point]:
         points: list[Point] = []
-        while len(points) < _BATCH_LINES and file.tell() < self._journal.size:
+        while len(points) < _BATCH_LINES and file.tell() < self._size:
             if point := as_point(file.readline()):
                 values = {self._tracker.name_for(name): value for name, value in point.values.items()}
                 values = {name: value for name, value in values.items() if point.step > last_steps.get(name, -1)}
@@ -100,7 +111,7 @@ class Sender:
         if self._has_warned:
             return
         self._has_warned = True
-        message = f"Cannot send to {self._label} ({error}). The run goes on, and its points wait until that is mended."
+        message = f"Cannot send to {self._label} ({error}). The run continues, and its points are sent later."
         with contextlib.suppress(Warning):  # under -W error; the thread must go on
             warnings.warn(message, stacklevel=1)
             return

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 import os
 import re
 import struct
 import tempfile
 import time
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from . import writer
-from .writer import Writer
+from . import lines, writer
+from .point_log import PointLog, as_line
+from .replay import MEDIA, Replay
+from .writer import FileWriter
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -87,29 +91,58 @@ def finite_values(values: object) -> Tensor:
     return flat[flat.isfinite()]
 
 
-class TensorBoardWriter(Writer):
-    """Writes TensorBoard events into ``directory`` on the main rank, and flushes each one.
+def _logged_points(paths: list[Path]) -> Iterator[bytes]:
+    """The lines of a log for event files that were written without one."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-    Pass the step that the run resumes at as ``start_step``: TensorBoard then hides what was logged past it.
-    """
+    rows: list[dict[str, Any]] = []
+    for path in paths:
+        with contextlib.suppress(Exception):  # a file's damaged rest is lost to TensorBoard as well
+            for event in map(Event.FromString, _records(path)):
+                if event.session_log.status == SessionLog.START:
+                    rows = [row for row in rows if row["step"] < event.step]
+                for value in event.summary.value:
+                    is_scalar = value.HasField("simple_value")
+                    name = value.tag if is_scalar else MEDIA + value.tag.removesuffix("/text_summary")
+                    rows.append({"step": event.step, "time": event.wall_time, "values": {name: value.simple_value}})
+    return map(as_line, rows)
 
-    def __init__(self, directory: str | os.PathLike[str], *, start_step: int = 0) -> None:
+
+class TensorBoardWriter(FileWriter):
+    """Writes TensorBoard events into ``directory`` on the main rank, and flushes each one."""
+
+    def __init__(self, directory: str | os.PathLike[str], *, start_step: int | None = None) -> None:
         summary_writer_class()  # a missing extra is an error on all ranks
-        self._at_start: set[str] | None = None
         self._failed_at: float | None = None
+        self._writer: Any = None  # a SummaryWriter, once the log has been read
         super().__init__(directory, start_step=start_step)
 
     def open(self) -> dict[str, int]:
-        """Start a new event file, which tells TensorBoard to hide the steps that will be replayed."""
+        """Lock the folder."""
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock(self.path / ".dt-log.lock")
-        self._earlier_files = sorted(self.path.glob("events.out.tfevents.*"))
-        self._wait_for_a_later_name()
-        # On a new run too: TensorBoard's Python reader ignores the first purge that it sees.
-        self._writer = summary_writer_class()(self._utf8_path(), purge_step=self.first_replayed)
+        self._undo.callback(self._attempt, lambda: self._writer and self._writer.close())
+        return {}
+
+    def _new_log(self) -> PointLog:
+        return PointLog(self.path / "tensorboard-points.jsonl")
+
+    def _read_log(self, step: int) -> Replay:
+        """Start a new event file, which tells TensorBoard to hide all steps after the log's."""
+        earlier_files = sorted(self.path.glob("events.out.tfevents.*"))
+        if not earlier_files or not self._log.path.exists():
+            lines.replace(self._log.path, _logged_points(earlier_files))
+        replay = super()._read_log(step)
+        self._wait_for_a_later_name(earlier_files)
+        if self._writer is not None:
+            self._writer.close()
+        # On a new run too, since TensorBoard's Python reader ignores the first purge that it sees.
+        first_hidden = self._log.highest_step + 1 if earlier_files else self.first_replayed
+        self._writer = summary_writer_class()(self._utf8_path(), purge_step=first_hidden)
+        if self._first_restored is not None:
+            self._hide(self._first_restored, [])
         self._writer.flush()
-        self._undo.callback(self._attempt, lambda: self._writer.close())
-        return {}  # reading the old events is slow, so that waits until start_step is logged
+        return replay
 
     def _utf8_path(self) -> str:
         """TensorBoard writes only to paths in UTF-8, so it gets a link to any other folder."""
@@ -119,35 +152,34 @@ class TensorBoardWriter(Writer):
         link.symlink_to(self.path)
         return str(link)
 
-    def _wait_for_a_later_name(self) -> None:
+    def _wait_for_a_later_name(self, earlier_files: list[Path]) -> None:
         """Readers take files in the order of their names, which start with the second of their creation."""
-        seconds = [int(match["second"]) for path in self._earlier_files if (match := _FILE_NAME.match(path.name))]
+        seconds = [int(match["second"]) for path in earlier_files if (match := _FILE_NAME.match(path.name))]
         wait = max(seconds, default=0) + 1 - time.time()
         if wait > 10:
             warnings.warn(f"{self.path} holds events from {wait:.0f} s in the future. Check the clocks.", stacklevel=5)
         elif wait > 0:
             time.sleep(wait)
 
-    def _is_logged(self, step: int, name: str) -> bool:
-        if step != self.start_step or step == 0:
-            return False
-        if self._at_start is None:
-            self._at_start = self._read_names_at_start()
-        return name in self._at_start
-
-    def _read_names_at_start(self) -> set[str]:
+    def _hide(self, step: int, names: list[str]) -> None:
+        """TensorBoard can only hide all names from a step on, so the other names' scalars are then written again."""
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-        names: set[str] = set()
-        for path in self._earlier_files:
-            with contextlib.suppress(Exception):  # a file's damaged rest is lost to TensorBoard as well
-                for event in map(Event.FromString, _records(path)):
-                    is_purge = event.session_log.status == SessionLog.START
-                    if is_purge and event.step <= self.start_step:
-                        names.clear()
-                    elif event.step == self.start_step:
-                        names.update(value.tag.removesuffix("/text_summary") for value in event.summary.value)
-        return names
+        self._writer.file_writer.add_event(Event(step=step, session_log=SessionLog(status=SessionLog.START)))
+        for point in self._log.points(step):
+            for name, number in point.values.items():
+                if name not in names and not name.startswith(MEDIA):
+                    self._writer.add_scalar(name, number, point.step, point.time)
+
+    def drop(self, step: int, names: list[str]) -> bool:
+        """An image, a histogram or a text needs no more than to be written again."""
+        if not names[0].startswith(MEDIA):
+            self._add(lambda: self._hide(step, names))
+            self._log.remove(step, lambda _, name: name.startswith(MEDIA))
+            for name, last_step in self._earlier_steps().items():
+                if name.startswith(MEDIA):
+                    self._earlier_steps()[name] = min(last_step, step - 1)
+        return True
 
     def _add(self, add: Callable[[], object]) -> None:
         """Run ``add`` and flush. After a failure, events are dropped until it is time to try a new file."""
@@ -177,19 +209,24 @@ class TensorBoardWriter(Writer):
 
         self._add(add_scalars)
 
+    def _add_media(self, step: int, name: str, content: bytes, add: Callable[[], object]) -> None:
+        checksum = {MEDIA + name: float(zlib.crc32(content))}
+        self._attempt(lambda: self._store(operator.index(step), checksum, lambda _: self._add(add)))
+
     def image(self, step: int, name: str, images: object) -> None:
         """Log an (H, W) or (C, H, W) image, or an (N, C, H, W) batch as a grid. Floats run from 0 to 1, ints to 255."""
-        if self._wanted(step, name):
-            self._add(lambda: self._writer.add_image(name, as_picture(images), step))
+        if self._can_write():
+            picture = as_picture(images)
+            self._add_media(step, name, picture.numpy().tobytes(), lambda: self._writer.add_image(name, picture, step))
 
     def histogram(self, step: int, name: str, values: object) -> None:
         """Log the distribution of the finite ones among ``values``."""
-        if self._wanted(step, name):
-            finite = finite_values(values)
-            if len(finite):
-                self._add(lambda: self._writer.add_histogram(name, finite, step))
+        if self._can_write() and len(finite := finite_values(values)):
+            self._add_media(
+                step, name, finite.numpy().tobytes(), lambda: self._writer.add_histogram(name, finite, step)
+            )
 
     def text(self, step: int, name: str, text: str) -> None:
         """Log text, which TensorBoard shows as Markdown."""
-        if self._wanted(step, name):
-            self._add(lambda: self._writer.add_text(name, text, step))
+        if self._can_write():
+            self._add_media(step, name, text.encode(errors="replace"), lambda: self._writer.add_text(name, text, step))

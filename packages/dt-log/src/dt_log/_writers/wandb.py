@@ -8,7 +8,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .journal import Point
+from .endings import Status
+from .point_log import Point
 from .tracked import TrackerWriter
 
 if TYPE_CHECKING:
@@ -25,13 +26,13 @@ class WandbWriter(TrackerWriter):
 
     Args:
         directory: The run's folder.
-        start_step: The step that the run has resumed at.
+        start_step: The step that the run has resumed at. A ``Checkpointer`` tells it by itself.
         init: For ``wandb.init``. With an ``id``, the run is found again if the folder is lost.
     """
 
     _label = "wandb"
 
-    def __init__(self, directory: str | os.PathLike[str], *, start_step: int = 0, **init: Any) -> None:
+    def __init__(self, directory: str | os.PathLike[str], *, start_step: int | None = None, **init: Any) -> None:
         try:
             import wandb
         except ImportError as error:
@@ -42,7 +43,8 @@ class WandbWriter(TrackerWriter):
         if wandb.run is not None:
             raise RuntimeError("A W&B run is open already. Give wandb.init's arguments to WandbWriter instead.")
         self._init = init
-        super().__init__(directory, start_step, init.get("id") or os.environ.get("WANDB_RUN_ID"))
+        given_id = None if os.environ.get("WANDB_SWEEP_ID") else init.get("id")  # a sweep's agent chooses the id
+        super().__init__(directory, start_step, given_id or os.environ.get("WANDB_RUN_ID"))
 
     def _tracker(self, run_id: str) -> _Run:
         return _Run(self.path, self._init | {"id": run_id, "resume": "allow"})
@@ -61,6 +63,8 @@ class _Run:
             self._run = wandb.init(**self._init)
             self._run.define_metric("*", step_metric=_STEP)
             self._last_steps = json.loads(self._run.summary.get(_LAST_STEPS, "{}"))
+        if self._run.id != self._init["id"]:
+            raise RuntimeError(f"a sweep allows only its run {self._run.id}, which has another history. Run outside it")
         return dict(self._last_steps)
 
     def name_for(self, name: str) -> str:
@@ -70,7 +74,9 @@ class _Run:
         for point in points:
             self._run.log({_STEP: point.step, **point.values})
             self._last_steps = (self._last_steps or {}) | dict.fromkeys(point.values, point.step)
-            self._run.summary[_LAST_STEPS] = json.dumps(self._last_steps)
+        self._run.summary[_LAST_STEPS] = json.dumps(self._last_steps)
 
-    def finish(self) -> None:
-        self._run.finish()
+    def finish(self, status: Status) -> None:
+        if status == "preempted":
+            self._run.mark_preempting()
+        self._run.finish(exit_code={"finished": 0, "failed": 1, "preempted": 75}[status])

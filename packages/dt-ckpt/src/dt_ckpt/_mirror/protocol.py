@@ -1,7 +1,8 @@
 """A mirror's stored format, and the protocol by which jobs change it. It needs no rename, and no torch.
 
-A checkpoint is first copied into ``data/``, under a name that is never used again. It counts once a *manifest* lists
-it. Manifests are numbered, each lists all that the mirror holds, and the highest number is the truth.
+A checkpoint, or a piece of a small file, is first copied into ``data/``, under a name that is never used again. It
+counts once a *manifest* lists it. Manifests are numbered, each lists all that the mirror holds, and the highest
+number is the truth.
 
 - A job *claims* the mirror by creating the next manifest, with itself as the owner.
 - The owner *commits* by creating the one after its own last. If a newer job has claimed the mirror, that number is
@@ -18,20 +19,23 @@ import json
 import os
 import re
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .._common.errors import CorruptCheckpointError, truncated_list, warn_user
-from .format import NAME
-from .stores import Store, is_url, open_store
-from .verify import fingerprint
+from .._common.errors import CorruptCheckpointError, say, truncated_list, warn_user
+from .._files.format import MANIFESTS, NAME
+from .._files.history import UNKNOWN_LEG, History, Leg
+from .._files.verify import fingerprint
+from .stores import Store
 
-VERSION = 1
-_MANIFESTS = "manifests"
+VERSION = 2
 _DATA = "data"
 _MANIFEST_NAME = re.compile(r"(?P<number>[0-9]{8,})\.json")  # 00000017.json
-_DATA_NAME = re.compile(r"job(?P<job>[0-9]+)-[0-9a-f]{8}-step-[0-9]+(?:\.pt)?")  # job7-1f2e3d4c-step-00000500.pt
+_DATA_NAME = re.compile(  # job7-1f2e3d4c-step-00000500.pt
+    r"job(?P<job>[0-9]+)-[0-9a-f]{8}-(?:step-[0-9]+(?:\.pt)?|piece-[0-9a-f]{8})"
+)
 _ATTEMPTS = 10  # against other jobs' changes
 
 
@@ -50,11 +54,32 @@ class Entry(NamedTuple):
     time: float
     metric: float | None
     has_nan: bool
+    leg: str = UNKNOWN_LEG  # the id of the one that saved it
+
+    @property
+    def point(self) -> Leg:
+        """Its place in a history."""
+        return Leg(self.leg, self.step)
 
     @property
     def job(self) -> int:
         """The number of the claim under which it was uploaded."""
         return int(self.stored_as.removeprefix("job").partition("-")[0])
+
+
+class Piece(NamedTuple):
+    """A part of a small file."""
+
+    stored_as: str  # in data/
+    size: int
+    crc: int
+
+
+class StoredFile(NamedTuple):
+    """One of the small files in the run's folder."""
+
+    modified_ns: int
+    pieces: list[Piece]
 
 
 class Manifest(NamedTuple):
@@ -64,11 +89,27 @@ class Manifest(NamedTuple):
     owner: str  # a random token
     claims: list[int]  # the numbers of all claims; the last is the owner's
     checkpoints: list[Entry]  # by rising step
-    set_aside: list[Entry]  # those of an abandoned attempt, which are never deleted
+    set_aside: list[Entry]  # those of an abandoned history, which are never deleted
+    files: dict[str, StoredFile]  # by their path in the run's folder
+    history: dict[str, Any] | None = None  # that of the newest checkpoint, which includes all the others
+    last_writer: int = 0  # the claim under which the files were last committed
+
+    @property
+    def newest_history(self) -> History | None:
+        """None if there is no checkpoint."""
+        return History.read(self.history, self.checkpoints[-1].step) if self.checkpoints else None
+
+    def with_entry(self, new: Entry, history: History) -> Manifest:
+        """Add a checkpoint. Unless it is an ancestor of the newest, those that are not its ancestors are set aside."""
+        if (newest := self.newest_history) is not None and newest.includes(new.point):
+            history = newest
+        kept = {entry.step: entry for entry in [*self.checkpoints, new] if history.includes(entry.point)}
+        set_aside = self.set_aside + [entry for entry in self.checkpoints if not history.includes(entry.point)]
+        return self._replace(checkpoints=sorted(kept.values()), set_aside=set_aside, history=history.stored())
 
 
 def _key(number: int) -> str:
-    return f"{_MANIFESTS}/{number:08}.json"
+    return f"{MANIFESTS}/{number:08}.json"
 
 
 def _digest(content: object) -> str:
@@ -89,21 +130,26 @@ def _decode(data: bytes) -> Manifest | None:
             return None
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
-    if (version := content.pop("version")) != VERSION:
-        raise ValueError(f"The mirror has format version {version}, and this dt-ckpt reads {VERSION}. Upgrade.")
+    if (version := content.pop("version")) not in range(1, VERSION + 1):
+        raise ValueError(f"The mirror has format version {version}, and this dt-ckpt reads up to {VERSION}. Upgrade.")
+    content["files"] = {
+        name: StoredFile(modified_ns, [Piece(*fields) for fields in pieces])
+        for name, (modified_ns, pieces) in content.get("files", {}).items()
+    }
     lists = {name: [Entry(**fields) for fields in content[name]] for name in ("checkpoints", "set_aside")}
     return Manifest(**content | lists)
 
 
 class Mirror:
-    """Holds no state of its own."""
+    """The operations of the protocol."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self.name = store.name
+        self._undeletable: set[str] = set()
 
     def _numbers(self) -> list[int]:
-        matches = map(_MANIFEST_NAME.fullmatch, self.store.names(_MANIFESTS))
+        matches = map(_MANIFEST_NAME.fullmatch, self.store.names(MANIFESTS))
         return sorted(int(match["number"]) for match in matches if match)
 
     def newest(self) -> Manifest:
@@ -120,7 +166,7 @@ class Mirror:
             if manifest := _decode(data):
                 break
             damaged.append(_key(number))
-        manifest = manifest or Manifest(0, "", [], [], [])
+        manifest = manifest or Manifest(0, "", [], [], [], {})
         problem = (
             f"In {self.name}, {truncated_list(damaged)} is damaged." if damaged else f"{self.name} has no manifest."
         )
@@ -198,14 +244,49 @@ class Mirror:
         if not self._create(manifest):
             self.newest_of(manifest.owner)
             raise OSError(f"{_key(manifest.number)} is in the way")
+        with contextlib.suppress(OSError):  # the commit counts all the same, and the next upload deletes the rest
+            self.delete_unlisted(manifest)
+            for number in self._numbers():
+                if number < manifest.number - 1 and number not in manifest.claims:
+                    self._delete(_key(number))
+
+    def delete_unlisted(self, manifest: Manifest) -> None:
+        """Delete the data of this and earlier jobs that the owner's newest manifest does not list."""
         listed = {entry.stored_as for entry in manifest.checkpoints + manifest.set_aside}
+        listed.update(piece.stored_as for file in manifest.files.values() for piece in file.pieces)
         for name in self.store.names(_DATA):
             match = _DATA_NAME.fullmatch(name)
             if match and name not in listed and int(match["job"]) <= manifest.claims[-1]:
-                self.store.delete(f"{_DATA}/{name}")
-        for number in self._numbers():
-            if number < manifest.number - 1 and number not in manifest.claims:
-                self.store.delete(_key(number))
+                self._delete(f"{_DATA}/{name}")
+
+    def _delete(self, key: str) -> None:
+        """A bucket may forbid it. This job then does not ask again."""
+        try:
+            if key not in self._undeletable:
+                self.store.delete(key)
+        except PermissionError as error:
+            if not self._undeletable:
+                say(f"{self.name} does not allow deleting ({error}), so it keeps what has been pruned.")
+            self._undeletable.add(key)
+
+    def upload_piece(self, manifest: Manifest, data: bytes) -> str:
+        """Copy a piece of a small file there, and return the name for ``Piece.stored_as``."""
+        stored_as = f"job{manifest.claims[-1]}-{os.urandom(4).hex()}-piece-{os.urandom(4).hex()}"
+        self.store.create(f"{_DATA}/{stored_as}", data)
+        return stored_as
+
+    def download_file(self, stored: StoredFile, path: Path) -> bool:
+        """Join a small file's pieces. False if one of them is damaged."""
+        with open(path, "wb") as file:
+            for piece in stored.pieces:
+                try:
+                    data = self.store.read(f"{_DATA}/{piece.stored_as}")
+                except FileNotFoundError:
+                    return False
+                if zlib.crc32(data) != piece.crc:
+                    return False
+                file.write(data)
+        return True
 
     def download(self, entry: Entry, path: Path) -> None:
         """Check that it is the listed checkpoint. Its content is checked against its own checksums when it is read."""
@@ -232,44 +313,3 @@ class Mirror:
                 yield Path(folder, entry.name)
             except CorruptCheckpointError as error:
                 raise CorruptCheckpointError(str(error).replace(folder, self.name)) from None
-
-
-def find(location: str | os.PathLike[str]) -> tuple[Mirror, list[Entry]] | None:
-    """The checkpoints that a mirror's address, or ``<mirror>/step-00000500.pt``, stands for. None for all else."""
-    root = os.fsdecode(location)
-    name = ""
-    if NAME.fullmatch(last := os.path.basename(root.rstrip("/"))) and not os.path.lexists(root):
-        root, name = os.path.dirname(root.rstrip("/")), last
-    if not (is_url(root) or os.path.isdir(os.path.join(os.path.expanduser(root), _MANIFESTS))):
-        return None
-    mirror = Mirror(open_store(root))
-    manifest = mirror.newest()
-    if manifest.number == 0:
-        return None
-    entries = [entry for entry in manifest.checkpoints if name in ("", entry.name)]
-    if name and not entries:
-        steps = truncated_list([entry.step for entry in reversed(manifest.checkpoints)]) or "none"
-        raise FileNotFoundError(f"{mirror.name} has no {name}. Its steps are: {steps}.")
-    return mirror, entries
-
-
-@contextlib.contextmanager
-def local_copy(location: str | os.PathLike[str]) -> Iterator[str | os.PathLike[str]]:
-    """A mirror's newest or named checkpoint, or any one remote file, on the disk. Another path is handed back."""
-    if found := find(location):
-        mirror, entries = found
-        if not entries:
-            raise FileNotFoundError(f"{mirror.name} holds no checkpoint yet.")
-        with mirror.copy_of(entries[-1]) as path:
-            yield path
-    elif is_url(location):
-        store = open_store(location)
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, os.path.basename(store.name))
-            try:
-                store.download("", path)
-            except FileNotFoundError:
-                raise FileNotFoundError(f"{store.name} is neither a mirror nor a file.") from None
-            yield path
-    else:
-        yield location

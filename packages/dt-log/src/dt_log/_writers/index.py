@@ -22,30 +22,39 @@ class Mark(NamedTuple):
 
 
 class Index:
-    """Marks in ``.<name>.index``, one to a line. It starts at the last valid mark that has only earlier steps."""
+    """Marks in ``.<name>.index``, one to a line.
 
-    def __init__(self, path: Path, start_step: int) -> None:
-        self._file = path.with_name(f".{path.name}.index")
+    Attributes:
+        end: That of the last line that has been counted.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._file = path, path.with_name(f".{path.name}.index")
         try:
             marks = [Mark(*map(int, line.split())) for line in self._file.read_text().splitlines(True) if "\n" in line]
         except (OSError, ValueError, TypeError):
             marks = []
-        marks = list(itertools.takewhile(lambda mark: mark.highest_step < start_step, marks))
-        if marks and not _is_in(path, marks[-1]):
-            marks = []
-        self.start = self._last = marks[-1] if marks else Mark()
-        self._offset, self._lines, self._highest_step = self.start[:3]
+        self._marks = marks
+        self.end = Mark()
+
+    def mark_before(self, step: float) -> Mark:
+        """The last valid one that has only earlier steps before it."""
+        marks = list(itertools.takewhile(lambda mark: mark.highest_step < step, self._marks))
+        return marks[-1] if marks and _is_in(self._path, marks[-1]) else Mark()
+
+    def go_back_to(self, start: Mark) -> None:
+        """Forget the lines after a mark."""
+        self._marks, self.end = [mark for mark in self._marks if mark.offset <= start.offset], start
         self._file.unlink(missing_ok=True)
-        self._store(marks)
+        self._store(self._marks)
 
     def add(self, line: bytes, step: int) -> None:
         """Count the file's next line."""
-        self._offset += len(line)
-        self._lines += 1
-        self._highest_step = max(self._highest_step, step)
-        if self._offset - self._last.offset >= _BYTES_BETWEEN_MARKS:
-            self._last = Mark(self._offset, self._lines, self._highest_step, len(line), zlib.crc32(line))
-            self._store([self._last])
+        end = self.end
+        self.end = Mark(end.offset + len(line), end.lines + 1, max(end.highest_step, step), len(line), zlib.crc32(line))
+        if self.end.offset - (self._marks[-1].offset if self._marks else 0) >= _BYTES_BETWEEN_MARKS:
+            self._marks.append(self.end)
+            self._store([self.end])
 
     def _store(self, marks: list[Mark]) -> None:
         if marks:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import posixpath
 import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from .._common.atomic import delete, make_folder, staging, sync_folder, synced_file, temporary_name
+from .._common.errors import NO_RENAMES
+from .._common.paths import URL
 
-# s3://bucket/run, also after pathlib has made it s3:/bucket/run, and simplecache::s3://bucket/run
-_URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.:_-]+):/")
+_PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 16 << 20, 9000, 4  # on S3, which allows 10,000 parts
 _SECRETS = re.compile(
     r"""
     (?<=:/) /? (?P<login> [^/:@]* : .* @ )      # user:password@, where the password may hold a slash
@@ -48,16 +50,10 @@ class Store(Protocol):
         """Remove a file or a folder, if it is there."""
 
 
-def is_url(location: str | os.PathLike[str]) -> bool:
-    """Whether it is for fsspec. Web addresses are for ``download``."""
-    match = _URL.match(os.fsdecode(location))
-    return match is not None and match["scheme"] not in ("http", "https") and not os.path.lexists(location)
-
-
 def open_store(location: str | os.PathLike[str]) -> Store:
     """It does not connect yet."""
     text = os.fsdecode(location)
-    if text.startswith("file://") or not _URL.match(text):
+    if text.startswith("file://") or not URL.match(text):
         return FolderStore(Path(text.removeprefix("file://")).expanduser().absolute())
     if "://" not in text:
         raise ValueError("A URL loses a slash in a Path. Pass it as a string.")
@@ -94,7 +90,10 @@ class FolderStore:
             except OSError as error:
                 if isinstance(error, FileExistsError) or path.exists():
                     raise
-                os.rename(temporary, path)  # a filesystem without links, such as a mounted bucket
+                try:
+                    os.rename(temporary, path)  # a filesystem without links, such as a mounted bucket
+                except OSError:
+                    raise OSError(f"it can neither link nor rename files. {NO_RENAMES}") from error
         sync_folder(path.parent)
 
     def upload(self, path: Path, key: str) -> None:
@@ -122,21 +121,34 @@ class FsspecStore:
         self.name = _SECRETS.sub(lambda match: "/" if match["login"] else "", url).rstrip("/")
         fsspec.get_filesystem_class(url.partition(":")[0])  # its error names the package to install
         self._url_to_fs = fsspec.core.url_to_fs
+        self._fs: Any = None
+        self._root = ""
+        self._has_conditional_writes = True
 
     @contextlib.contextmanager
     def _connected(self, key: str) -> Iterator[str]:
         """Yields the key's full path. Each filesystem has exceptions of its own, which may repeat the URL."""
         try:
-            self._fs, root = self._url_to_fs(self._url)
+            if self._fs is None:
+                self._fs, self._root = self._url_to_fs(self._url, skip_instance_cache=True)
             self._fs.invalidate_cache()  # other jobs write here too
-            yield posixpath.join(root, key).rstrip("/")
+            yield posixpath.join(self._root, key).rstrip("/")
         except Exception as error:
             text = f"{type(error).__name__}: {error}"
             for match in _SECRETS.finditer(self._url):
                 for word in re.findall(r"[^/:@?&=]{4,}", match[0]):
                     text = text.replace(word, "***")
-            kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
-            raise kind(text) from None
+            for answer in (FileNotFoundError, PermissionError):
+                if isinstance(error, answer):
+                    raise answer(text) from None
+            self._fs = None  # the connection may have dropped, and some filesystems never make a new one
+            raise OSError(text) from None
+
+    def _transfer_options(self, size: int) -> dict[str, int]:
+        """By default, s3fs holds ten parts of 50 MiB at once, and copies of them."""
+        if "s3" not in self._fs.protocol:
+            return {}
+        return {"chunksize": max(_PART_BYTES, size // _MOST_PARTS), "max_concurrency": _PARTS_AT_ONCE}
 
     def _write(self, remote: str, write: Callable[[], object]) -> None:
         """Some filesystems need their folders made. On S3, that would also create a mistyped bucket."""
@@ -160,15 +172,25 @@ class FsspecStore:
 
     def create(self, key: str, data: bytes) -> None:
         with self._connected(key) as remote:
-            self._write(remote, lambda: self._fs.pipe_file(remote, data, mode="create"))
+            if self._has_conditional_writes:
+                try:
+                    return self._write(remote, lambda: self._fs.pipe_file(remote, data, mode="create"))
+                except OSError as error:
+                    if error.errno != errno.ENOSYS:  # which is what s3fs makes of NotImplemented
+                        raise
+                    self._has_conditional_writes = False
+            if self._fs.exists(remote):
+                raise FileExistsError(key)
+            return self._write(remote, lambda: self._fs.pipe_file(remote, data))
 
     def upload(self, path: Path, key: str) -> None:
         with self._connected(key) as remote:
-            self._write(remote, lambda: self._fs.put_file(str(path), remote))
+            options = self._transfer_options(path.stat().st_size)
+            self._write(remote, lambda: self._fs.put_file(str(path), remote, **options))
 
     def download(self, key: str, path: Path) -> None:
         with self._connected(key) as remote:
-            self._fs.get_file(remote, str(path))
+            self._fs.get_file(remote, str(path), **self._transfer_options(0))
 
     def delete(self, key: str) -> None:
         with contextlib.suppress(FileNotFoundError), self._connected(key) as remote:

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import os
-import pickle
 from pathlib import Path
 from typing import Any
 
-from .._common.errors import CorruptCheckpointError, truncated_list
-from .._common.paths import local_path
-from .hub import weight_files
-from .mirror import local_copy
-from .single_file import load_file
-from .verify import is_model_folder, verify_folder
+from ._common.errors import CorruptCheckpointError, truncated_list
+from ._common.paths import local_path
+from ._files.format import may_be_in_a_mirror
+from ._files.hub import weight_files
+from ._files.single_file import load_file
+from ._files.verify import is_model_folder, verify_folder
 
 
 def load(path: str | os.PathLike[str], *, map_location: Any = "cpu", trust: bool = False) -> Any:
-    """Verify and load a torch file, a safetensors file, a Hugging Face model folder or, with ``trust``, a sharded one.
+    """Verify and load a torch file, a safetensors file, a Hugging Face model folder or a sharded checkpoint.
 
     Besides what ``weights_only=True`` takes, the file may hold namespaces, NumPy values, paths, dates and standard
     containers. ``trust=True`` takes anything, and so lets the file run code. ``path`` may be a URL that fsspec
@@ -26,6 +25,10 @@ def load(path: str | os.PathLike[str], *, map_location: Any = "cpu", trust: bool
         CorruptCheckpointError: The file is damaged.
         pickle.UnpicklingError: It holds another class, which the message names.
     """
+    if not may_be_in_a_mirror(path):
+        return _load_local(local_path(path), map_location, trust)
+    from ._mirror.reading import local_copy
+
     with local_copy(path) as copy:
         return _load_local(local_path(copy), map_location, trust)
 
@@ -36,12 +39,7 @@ def _load_local(path: str, map_location: Any, trust: bool) -> Any:
     if is_model_folder(path):
         return _load_model_folder(Path(path), map_location, trust)
     verify_folder(Path(path))
-    if not trust:
-        raise pickle.UnpicklingError(
-            f"{path} is a sharded checkpoint, whose index is a pickle that can run code. "
-            "If you trust it, pass trust=True (--trust on the command line)."
-        )
-    from .sharded import load_whole
+    from ._files.sharded import load_whole
 
     return load_whole(Path(path), map_location)
 

@@ -13,14 +13,23 @@ from typing import NamedTuple
 
 from .._common import lock
 from .._common.atomic import delete, make_folder, sync_folder, temporary_name
-from .._common.errors import warn_user
-from .._files.format import LOCK, NAME, outline, private_part
-from .._files.lookup import Checkpoint
-from .._files.verify import DCP_INDEX, SKELETON, checksum_file
+from .._common.errors import NO_RENAMES, warn_user
+from .format import LOCK, NAME, outline, private_part
+from .history import History
+from .lookup import Checkpoint
 from .retention import Retention, Summary
+from .verify import DCP_INDEX, SKELETON, checksum_file
 
+SET_ASIDE = "set-aside"
 _TEMPORARY = re.compile(rf"\.{NAME.pattern}\.[0-9a-f]{{12}}\.tmp")  # .step-00000500.pt.1f2e3d4c5b6a.tmp
 _REPLACED = re.compile(rf"\.(?P<name>{NAME.pattern})\.replaced")  # .step-00000500.replaced
+
+
+class Stored(NamedTuple):
+    """What a checkpoint says about itself."""
+
+    summary: Summary
+    history: History
 
 
 class _FileVersion(NamedTuple):
@@ -54,7 +63,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._claim: contextlib.ExitStack | None = None
-        self._summaries: dict[Checkpoint, tuple[_FileVersion, Summary]] = {}
+        self._summaries: dict[Checkpoint, tuple[_FileVersion, Stored]] = {}
+        self.can_rename_folders = True
 
     def checkpoints(self) -> list[Checkpoint]:
         """By rising step."""
@@ -74,7 +84,30 @@ class RunFolder:
             advice = "Stop it, use another folder, or pass read_only=True to only read."
             claim.enter_context(lock.hold(self.path / LOCK, doing=f"writing checkpoints to {self.path}", advice=advice))
             self._recover()
+            self._try_renames()
             self._claim = claim.pop_all()
+
+    def _try_renames(self) -> None:
+        """Each commit is a rename, which mounted buckets lack for folders or altogether."""
+        first, second = (temporary_name(self.path / "step-00000000") for _ in range(2))
+        try:
+            first.mkdir()
+            (first / "a").touch()
+        except OSError:  # a full disk, which the first save reports
+            return
+        try:
+            (first / "a").rename(first / "b")
+        except OSError as error:
+            raise OSError(f"Files cannot be renamed in {self.path} ({error.strerror}). {NO_RENAMES}.") from None
+        else:
+            try:
+                first.rename(second)
+            except OSError:
+                self.can_rename_folders = False
+        finally:
+            for path in (first, second):
+                with contextlib.suppress(OSError):
+                    delete(path)
 
     def _recover(self) -> None:
         """Undo or finish a ``commit`` that was interrupted, and delete what never got that far."""
@@ -94,7 +127,7 @@ class RunFolder:
 
     def set_aside(self, path: Path, reason: str) -> Path:
         """Move a checkpoint into ``set-aside/``, where nothing looks at it or deletes it."""
-        shelf = self.path / "set-aside"
+        shelf = self.path / SET_ASIDE
         make_folder(shelf)
         names = (shelf / f"{reason}-{number}-{path.name}" for number in itertools.count(1))
         target = next(name for name in names if not os.path.lexists(name))
@@ -130,22 +163,32 @@ class RunFolder:
         for away in moved.values():
             delete(away)
 
-    def remember(self, checkpoint: Checkpoint, summary: Summary) -> None:
-        """Spare ``summary`` the reading of a checkpoint that this job has just written."""
-        self._summaries[checkpoint] = _version_of(checkpoint.path), summary
+    def remember(self, checkpoint: Checkpoint, stored: Stored) -> None:
+        """Spare ``read`` the opening of a checkpoint that this job has just written."""
+        self._summaries[checkpoint] = _version_of(checkpoint.path), stored
 
-    def summary(self, checkpoint: Checkpoint) -> Summary | None:
+    def read(self, checkpoint: Checkpoint) -> Stored | None:
         """None if it is damaged, foreign or gone, and so not ours to rank or to delete. A file is opened only once."""
         try:
             version = _version_of(checkpoint.path)
-            known_version, summary = self._summaries.get(checkpoint, (None, None))
+            known_version, stored = self._summaries.get(checkpoint, (None, None))
             if version != known_version:
                 private = private_part(outline(checkpoint.path), checkpoint.step)
                 summary = Summary(private["metric"], private.get("has_nan", False))
-                self._summaries[checkpoint] = version, summary
+                stored = Stored(summary, History.read(private.get("history"), checkpoint.step))
+                self._summaries[checkpoint] = version, stored
         except Exception:
             return None
-        return summary
+        return stored
+
+    def summary(self, checkpoint: Checkpoint) -> Summary | None:
+        """That part of ``read``."""
+        stored = self.read(checkpoint)
+        return stored and stored.summary
+
+    def histories(self) -> dict[Checkpoint, History]:
+        """Of each checkpoint that can be read, by rising step."""
+        return {checkpoint: stored.history for checkpoint in self.checkpoints() if (stored := self.read(checkpoint))}
 
     def summaries(self) -> dict[Checkpoint, Summary]:
         """Of each checkpoint that can be told to be a Checkpointer's own."""

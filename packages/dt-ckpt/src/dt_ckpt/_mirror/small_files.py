@@ -1,0 +1,166 @@
+"""Mirrors the logs, metrics and other small files in a run's folder.
+
+A file is stored in pieces, so that a growing one sends little more than what is new. A new piece is joined with those
+before it that are no longer than it, which keeps their number logarithmic until a piece is full.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import stat
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from .._common.atomic import make_folder, staging, temporary_name
+from .._common.errors import say, truncated_list, warn_user
+from .._files.folder import SET_ASIDE, RunFolder
+from .._files.format import NAME
+from .protocol import Mirror, Piece, StoredFile
+
+_PIECE_BYTES = 8 << 20  # also the size of the largest file that is not a log
+_MOST_BYTES = 256 << 20  # of all that are not logs
+_MOST_FILES = 2000
+_LOG = re.compile(r".*\.(log|jsonl|csv|txt|out|err)|(.*/)?events\.out\.tfevents\..*", re.DOTALL)
+
+
+class _Version(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+
+
+def _walk(root: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """The plain files, level by level, without checkpoints and hidden names."""
+    folders = [""]
+    for folder in folders:  # it grows
+        with contextlib.suppress(OSError):
+            for name in sorted(os.listdir(root / folder), key=lambda name: (not _LOG.fullmatch(name), name)):
+                if name.startswith(".") or (not folder and (name == SET_ASIDE or NAME.fullmatch(name))):
+                    continue
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.lstat(root / folder / name)
+                    if stat.S_ISDIR(status.st_mode):
+                        folders.append(f"{folder}{name}/")
+                    elif stat.S_ISREG(status.st_mode):
+                        yield folder + name, status
+
+
+class SmallFiles:
+    """One job's view of them."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._committed: dict[str, _Version] = {}
+        self._uploaded: dict[str, _Version] = {}
+        self._has_named_those_left_out = False
+
+    def _listing(self) -> dict[str, _Version]:
+        chosen, left_out, room, files = {}, [], _MOST_BYTES, _walk(self._root)
+        for name, status in itertools.islice(files, _MOST_FILES):
+            counted = 0 if _LOG.fullmatch(name) else status.st_size
+            if counted > min(_PIECE_BYTES, room):
+                left_out.append(name)
+            else:
+                chosen[name], room = _Version(status.st_ino, status.st_size, status.st_mtime_ns), room - counted
+        left_out += [f"all from {name} on" for name, _ in itertools.islice(files, 1)]
+        if left_out and not self._has_named_those_left_out:
+            self._has_named_those_left_out = True
+            say(
+                f"the mirror leaves out {truncated_list(left_out)}. It takes {_MOST_FILES} files: logs of any size, "
+                f"and others of up to {_PIECE_BYTES >> 20} MiB each and {_MOST_BYTES >> 20} MiB in all."
+            )
+        return chosen
+
+    def have_changed(self) -> bool:
+        """Whether there is something to upload."""
+        return self._root.is_dir() and self._listing() != self._committed
+
+    def upload(self, stored: Mapping[str, StoredFile], send: Callable[[bytes], str]) -> dict[str, StoredFile]:
+        """Send what is new, and return the table for the next manifest. Call ``note_commit`` once that counts."""
+        self._uploaded = self._listing()
+        table = {name: file for name, file in stored.items() if (self._root / name).exists()}
+        for name, version in self._uploaded.items():
+            before = self._committed.get(name)
+            if version == before and name in table:
+                continue
+            has_grown = bool(_LOG.fullmatch(name) and before and before.inode == version.inode)
+            try:
+                file = open(self._root / name, "rb")  # noqa: SIM115
+            except (FileNotFoundError, PermissionError):
+                continue
+            with file:
+                pieces = _valid_pieces(file, table[name].pieces, only_the_end=has_grown) if name in table else []
+                table[name] = StoredFile(version.modified_ns, _with_the_rest(file, version.size, pieces, send))
+        return table
+
+    def note_commit(self) -> None:
+        """The mirror now has what ``upload`` sent."""
+        self._committed = self._uploaded
+
+
+def _valid_pieces(file: BinaryIO, pieces: list[Piece], *, only_the_end: bool) -> list[Piece]:
+    """Those that the file still begins with. With ``only_the_end``, a matching full piece vouches for all before it."""
+    first = max(sum(piece.size == _PIECE_BYTES for piece in pieces) - 1, 0) if only_the_end else 0
+    file.seek(first * _PIECE_BYTES)
+    for number, piece in enumerate(pieces[first:], first):
+        if zlib.crc32(file.read(piece.size)) != piece.crc:
+            return _valid_pieces(file, pieces, only_the_end=False) if number == first > 0 else pieces[:number]
+    return list(pieces)
+
+
+def _with_the_rest(file: BinaryIO, size: int, pieces: list[Piece], send: Callable[[bytes], str]) -> list[Piece]:
+    start = sum(piece.size for piece in pieces)
+    while pieces and start < size and pieces[-1].size < _PIECE_BYTES:
+        fills_a_piece = size // _PIECE_BYTES > start // _PIECE_BYTES
+        if pieces[-1].size > size - start and not fills_a_piece:
+            break
+        start -= pieces.pop().size
+    file.seek(start)
+    while data := file.read(max(min(_PIECE_BYTES, size - file.tell()), 0)):
+        pieces.append(Piece(send(data), len(data), zlib.crc32(data)))
+    return pieces
+
+
+def restore(folder: RunFolder, stored: Mapping[str, StoredFile], mirror: Mirror, *, replace: bool) -> None:
+    """Fetch the files that the folder lacks, and with ``replace`` also those of which it has an outdated version."""
+    for name, file in stored.items():
+        path = folder.path / name
+        if any(part.startswith(".") for part in name.split("/")) or not path.resolve().is_relative_to(
+            folder.path.resolve()
+        ):
+            continue  # no Checkpointer has stored that name
+        if path.exists() and not (replace and (_LOG.fullmatch(name) or path.stat().st_mtime_ns < file.modified_ns)):
+            continue
+        make_folder(path.parent)
+        with staging(path, temporary := temporary_name(path)):
+            if mirror.download_file(file, temporary):
+                os.utime(temporary, ns=(file.modified_ns, file.modified_ns))
+                _put_in_place(temporary, path, folder)
+            else:
+                warn_user(f"{name} is damaged in the mirror {mirror.name}, so the run continues without it.")
+
+
+def _put_in_place(fetched: Path, path: Path, folder: RunFolder) -> None:
+    """Nothing that only the folder's version holds is lost."""
+    if not path.exists():
+        os.rename(fetched, path)
+        return
+    with open(fetched, "r+b") as new, open(path, "r+b") as old:
+        own_lines = itertools.dropwhile(lambda line: new.readline().startswith(line), old)
+        first_own_line = next(own_lines, None)
+        if path.suffix == ".log":  # this job may be printing into it already, so it must stay the same file
+            new.seek(0, os.SEEK_END)
+            new.writelines(itertools.chain([first_own_line or b""], own_lines))
+            new.seek(0)
+            old.seek(0)
+            shutil.copyfileobj(new, old)
+            return
+    if first_own_line is not None:
+        folder.set_aside(path, "superseded")
+    os.replace(fetched, path)
