@@ -123,7 +123,10 @@ def docs(session: nox.Session) -> None:
 
 @nox.session(python=False, default=False)
 def common(session: nox.Session) -> None:
-    """Copy the files in packages/common over their copies in each package's _common folder."""
+    """Copy the files in packages/common and packages/sync over their copies in the packages."""
+    for copy in Path("packages").glob("dt-*/src/*/_sync"):
+        shutil.copytree("packages/sync", copy, dirs_exist_ok=True)
+        session.log(f"wrote {copy}")
     for original in Path("packages/common").glob("*.py"):
         for copy in Path("packages").glob(f"dt-*/src/*/_common/{original.name}"):
             shutil.copyfile(original, copy)

@@ -71,10 +71,10 @@ def needs_fsdp(ranks):
 
 def send_even_if_alone():
     """A single rank would return early from every call. With this, its payloads go through the backend."""
-    for package in ("dt_ckpt", "dt_dist", "dt_log", "dt_rand"):
+    for package in ("dt_ckpt", "dt_dist", "dt_log"):
         with contextlib.suppress(ImportError):
-            meeting = importlib.import_module(f"{package}._common.meeting")
-            patch(meeting.Meeting, "is_alone", property(lambda self: self.group is None))
+            sync = importlib.import_module(f"{package}._sync.sync")
+            patch(sync.Sync, "is_alone", property(lambda self: self.group is None))
 
 
 def _rank_main(fn, args, rank, size, backend, group_timeout, env, folder, always_send):

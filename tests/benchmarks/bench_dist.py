@@ -59,12 +59,12 @@ def _times():
     return _broadcasts(resnet50_tensors()), _broadcasts([torch.randn(1024) for _ in range(2000)])
 
 
-def _meetings():
+def _syncs():
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     few, _ = simulation.meet(32, late_seconds=1)
     many, keys_left = simulation.meet(1024, late_seconds=1)
-    name = "A meeting of 1,024 simulated ranks, one of them a second late"
+    name = "A sync of 1,024 simulated ranks, one of them a second late"
     requests = max(rank.requests for rank in many)
     yield Row(f"{name}: most requests by a rank", str(requests), target="at most 8", met=requests <= 8)
     checks = max(rank.checks / rank.seconds for rank in many)
@@ -113,4 +113,4 @@ def rows():
     yield bound("Broadcast 768 MiB of strided, large and small tensors, extra memory", memory, 64, "MiB")
     share = max(dt_dist.spawn(_interval_share, 2, backend=backend_for(2)))
     yield bound("`Interval` on 2 ranks with a period of 10 s, share of a 10 ms step", share, 1, "%")
-    yield from _meetings()
+    yield from _syncs()

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from dt_dist import compat as c
-from dt_dist._common.meeting import Meeting
+from dt_dist._sync.sync import Sync
 
 from ..programs import python
 from ..ranks import device
@@ -77,7 +77,7 @@ def _starts(rank, size):
     c.finalize()
     c.initialize(fork=True, gpu_id_if_not_distibuted=0, timeout=2)
     assert c.get_device() == device()
-    assert Meeting("", None).timeout == 120
+    assert Sync("", None).timeout == 120
     c.finalize()
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"):
         del os.environ[name]
@@ -161,6 +161,7 @@ def _detr(rank, size):
     own = {f"only {other}": 1 for other in range(size)}
     assert c.reduce_dict(values) == {"a": (size + 1) / 2, "b": 10, **own}
     assert c.reduce_dict(values, average=False) == {"a": size * (size + 1) / 2, "b": 10 * size, **own}
+    assert list(c.reduce_dict({"b": 1, "a": 1})) == (["b", "a"] if size == 1 else ["a", "b"])
     assert values["a"] == rank + 1
     with pytest.raises((ValueError, RuntimeError), match="'a' has shape"):
         c.reduce_dict({"a": torch.ones(1 if rank else 2)})

@@ -1,3 +1,4 @@
+import os
 import random
 
 import numpy as np
@@ -8,7 +9,7 @@ import dt_rand
 from dt_rand import _streams
 from dt_rand._derive import scramble32
 
-from ..ranks import device
+from ..ranks import device, patch
 
 
 def draws():
@@ -132,3 +133,19 @@ def test_seed_worker_separates_libraries_workers_epochs_and_ranks(ranks):
     results = ranks.run(size, _worker_draws)
     assert len({value for values in results for value in values}) == 12 * size
     assert ranks.run(size, _worker_draws) == results
+
+
+def _deterministic_after_the_group(rank):
+    os.environ.pop("NCCL_ALGO", None)
+    patch(torch.distributed, "get_backend_config", lambda: "cuda:nccl")
+    patch(torch.cuda, "get_device_capability", lambda: (9, 0))
+    with pytest.raises(RuntimeError, match="export NCCL_ALGO"):
+        dt_rand.seed_everything(0, deterministic=True)
+    patch(torch.cuda, "get_device_capability", lambda: (8, 0))
+    dt_rand.seed_everything(0, deterministic=True)
+    return os.environ["NCCL_ALGO"], dt_rand.seed_everything(None), dt_rand.seed_everything(None)
+
+
+def test_nvls_is_turned_off_or_refused_and_drawn_seeds_are_shared(ranks):
+    [(algorithms, first, second)] = set(ranks.over_gloo().run(2, _deterministic_after_the_group))
+    assert (algorithms, first == second) == ("^NVLS", False)

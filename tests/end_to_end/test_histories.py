@@ -21,7 +21,7 @@ import dt_log
 from dt_ckpt._mirror import uploads
 
 from ..dt_ckpt.mirror.jobs import before_each_operation, manifest
-from ..dt_log.writers.test_trackers import nothing_leaves_the_machine  # noqa: F401
+from ..dt_log.writers.test_trackers import killer, nothing_leaves_the_machine  # noqa: F401
 from ..metric_files import read_jsonl, read_tensorboard
 from ..ranks import patch
 
@@ -36,7 +36,7 @@ def job(root, folder, mirror, rng, *, number, back=None, letter=None, steps, end
     clock = time.time
     patch(time, "time", lambda: clock() + 2 * number)  # or each start would wait a second for a later event file name
     patch(uploads, "_PAUSES", ())
-    state = {"letters": ""}
+    state, kill = {"letters": ""}, killer()
 
     def open_writers():
         mlflow = dt_log.MlflowWriter(folder, tracking_uri=(root / "mlruns").as_uri())
@@ -55,7 +55,7 @@ def job(root, folder, mirror, rng, *, number, back=None, letter=None, steps, end
         if ending == "outage":
             raise ConnectionError
         if ending == "killed in an upload" and next(left) == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill()
 
     before_each_operation(patch, interfere)
     for step in range(start + 1, start + steps + 1):
@@ -66,7 +66,7 @@ def job(root, folder, mirror, rng, *, number, back=None, letter=None, steps, end
             ckpt.save(step)
     if ending != "close":
         time.sleep(rng.random() / 50)
-        os.kill(os.getpid(), signal.SIGKILL)
+        kill()
     for each in [*writers, ckpt]:
         each.close()
 

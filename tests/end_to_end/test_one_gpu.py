@@ -4,22 +4,27 @@ Without `--backend=nccl` the same runs on the CPU.
 """
 
 import collections
+import contextlib
 import dataclasses
 import io
 import signal
+import types
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, _dispatch, _random
 
 import dt_ckpt
 import dt_dist
 import dt_log
 import dt_rand
-from dt_ckpt._common.meeting import Meeting
 from dt_ckpt._files.inspection import differences
 from dt_ckpt._run import transfer
+from dt_ckpt._sync.sync import Sync
 
+from ..programs import script
 from ..ranks import device, patch, send_even_if_alone
 
 
@@ -62,9 +67,7 @@ def _payloads(rank):
     text = "x" * 1_000_000
     assert goes_through("broadcast", len(text), lambda: dt_dist.broadcast_object(text)) == text
     file, copy = io.BytesIO(text.encode()), io.BytesIO()
-    goes_through(
-        "broadcast", len(text), lambda: transfer.broadcast(Meeting("test"), 0, len(text), file.read, copy.write)
-    )
+    goes_through("broadcast", len(text), lambda: transfer.broadcast(Sync("test"), 0, len(text), file.read, copy.write))
     assert copy.getvalue() == file.getvalue()
 
 
@@ -115,6 +118,75 @@ def _default_device(rank, gpu):
 
 def test_the_loader_with_the_gpu_as_default_device(ranks, gpu):
     ranks.run(1, _default_device, gpu)
+
+
+def _dropout(rank, gpu, folder, stop, recurrent):
+    """The resume comes before any other use of the device's generator, while its seed is still queued."""
+    dt_rand.seed_everything(0, deterministic=True)
+    total = torch.zeros(())
+    model = torch.nn.LSTM(4, 4, 2, dropout=0.5) if recurrent else torch.nn.Dropout()
+    with dt_ckpt.Checkpointer(folder, {"total": total}) as ckpt:
+        for step in range(ckpt.resume(), stop):
+            if recurrent:  # cuDNN keeps a state of its own, which only a new seed resets
+                dt_rand.seed_step(0, step)
+            total += (model.to(gpu)(torch.ones(3, 64, 4, device=gpu))[0] * (step + 1)).sum().item()
+            ckpt.save(step + 1)
+    return total.item()
+
+
+@pytest.mark.parametrize("recurrent", [False, True], ids=["restored RNG state", "RNN with seed_step"])
+def test_dropout_on_the_device_resumes_exactly(ranks, gpu, tmp_path, recurrent):
+    def train(name, stop):
+        return ranks.over_gloo().run(1, _dropout, gpu, tmp_path / name, stop, recurrent, group=False)
+
+    assert train("stopped", 2) != train("unbroken", 4) == train("stopped", 4)
+
+
+def test_the_check_names_the_devices_rng_state(ranks, gpu, tmp_path, monkeypatch):
+    from ..dt_ckpt.check.forked import check_forked
+    from ..dt_ckpt.check.test_any_script import plain_script
+
+    source = plain_script(
+        seed=f"torch.manual_seed(0); torch.set_default_device('{gpu}'); data = data.to('{gpu}')", restore="pass"
+    )
+    words = [script(tmp_path, source, "train.py"), "{out}"]
+    found, text = check_forked(ranks.over_gloo(), monkeypatch, words, resume_with=["resume"], resume_at=[2])
+    assert found["suspects"][0]["name"].startswith("CUDA's" if gpu.type == "cuda" else "torch's"), text
+
+
+def _tensor_parallel(rank, folder, stop):
+    """On a CPU, its generator stands in for the device's. The tracker's creation and broadcast are torch's own."""
+    if (gpu := device()).type == "cpu":
+        for module in (_random, _dispatch):
+            patch(module, "is_rng_supported_mesh", lambda mesh: True)
+        tracker = _random.OffsetBasedRNGTracker
+        patch(_random, "_resolve_device", lambda device_mesh: types.SimpleNamespace(type="cuda"))
+        patch(
+            tracker.__base__,
+            "__init__",
+            lambda self, device: vars(self).update(_device=device, _device_handle=1, _use_distribute_region=True),
+        )
+        patch(tracker, "_get_device_state", lambda self: torch.get_rng_state())
+        patch(tracker, "_set_device_state", lambda self, state: torch.set_rng_state(state))
+        patch(tracker, "_distribute_region", lambda *args, **kwargs: contextlib.nullcontext())
+    mesh = init_device_mesh(gpu.type, (2, 1), mesh_dim_names=("data", "model"))
+    total = torch.zeros(64, device=gpu)
+    with dt_ckpt.Checkpointer(folder, {"total": total}) as ckpt:
+        for step in range(ckpt.resume(), stop):
+            dt_rand.seed_step(0, step)
+            ones = DTensor.from_local(torch.ones(64, device=gpu), mesh["model"], [Shard(0)])
+            total += torch.native_dropout(ones, 0.5, True)[0].to_local()
+            ckpt.save(step + 1)
+    return total.tolist()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="DTensor had an RNG state of its own")
+def test_dropout_on_dtensors_resumes_exactly(ranks, tmp_path):
+    def train(name, stop):
+        return ranks.run(2, _tensor_parallel, tmp_path / name, stop)
+
+    train("stopped", 2)
+    assert train("unbroken", 4) == train("stopped", 4)
 
 
 def _digits(rank, gpu, flags, interruption):

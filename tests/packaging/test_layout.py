@@ -21,6 +21,7 @@ MAY_IMPORT = {
         "_state": {"_files", "_common"},
         "_download": {"_load", "_files", "_common"},
         "_files": {"_common"},
+        "_sync": {"_common"},
         "_common": set(),
     },
     "dt_dist": {
@@ -31,6 +32,7 @@ MAY_IMPORT = {
         "_faults": {"_common"},
         "_ddp": {"_common"},
         "_place": {"_common"},
+        "_sync": {"_common"},
         "_common": set(),
     },
     "dt_log": {
@@ -38,6 +40,7 @@ MAY_IMPORT = {
         "_metrics": {"_console", "_common"},
         "_console": {"_common"},
         "_capture": {"_common"},
+        "_sync": {"_common"},
         "_common": set(),
     },
 }
@@ -73,7 +76,7 @@ def test_imports_run_one_way(name):
     for module, imported in internal_imports(name).items():
         part = top_level(module)
         if part not in ("__init__", "__main__", "compat"):
-            assert {top_level(other) for other in imported} - {part} <= MAY_IMPORT[name][part], module
+            assert {top_level(other) for other in imported} - {part} <= MAY_IMPORT[name][part] | {"_sync"}, module
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -102,6 +105,15 @@ def test_shared_files_equal_their_source(original):
     assert len(copies) >= 2
     for copy in copies:
         assert copy.read_bytes() == original.read_bytes(), "run nox -s common"
+
+
+@pytest.mark.parametrize("name", MAY_IMPORT)
+def test_the_sync_folder_equals_its_source(name):
+    ours, theirs = (
+        {path.name: path.read_bytes() for path in at.glob("*.py")}
+        for at in (source(name) / "_sync", ROOT / "packages/sync")
+    )
+    assert ours == theirs, "run nox -s common"
 
 
 def test_shared_files_use_torchs_internals_alike_in_all_packages():

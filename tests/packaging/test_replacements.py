@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import runpy
 
 import pytest
@@ -64,6 +65,7 @@ def test_var_starts_its_group_and_its_logs(ranks, files, tmp_path):
 
 def _mae(rank, path):
     misc = _load(path)
+    misc.get_sha.__globals__["TIME_STAMPS"] = True
     misc.init_distributed_mode(args := argparse.Namespace(dist_url="env://"))
     print(misc.get_sha())
     print("everywhere", force=True)
@@ -79,4 +81,5 @@ def test_a_loop_in_maes_style(ranks, files):
     outcomes = ranks.outcomes(2, _mae, files["DETR, MAE and DeiT"], group=False)
     assert [outcome.value for outcome in outcomes] == [(20, 13, 0.5, 1)] * 2, outcomes
     assert "sha: " in outcomes[0].output
-    assert outcomes[1].output == "everywhere\n"
+    assert "[ 0/25]" in outcomes[0].output
+    assert re.fullmatch(r"\[\d\d:\d\d:\d\d[.\d]*\] everywhere\n", outcomes[1].output)

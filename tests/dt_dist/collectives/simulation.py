@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
 
-from dt_dist._common.groups import GroupState
-from dt_dist._common.meeting import Meeting
-from dt_dist._common.peers import Peers
-from dt_dist._common.store import Connection
 from dt_dist._launch.rendezvous import serve_on_loopback
+from dt_dist._sync.groups import GroupState
+from dt_dist._sync.peers import Peers
+from dt_dist._sync.store import Connection
+from dt_dist._sync.sync import Sync
 
 RANKS_PER_HOST = 8
 
@@ -48,7 +48,7 @@ class CountedStore:
 
 
 def meet(size, late_seconds):
-    """Each rank's traffic in a meeting at which all agree and rank 1 is late, and how many keys that leaves."""
+    """Each rank's traffic in a sync at which all agree and rank 1 is late, and how many keys that leaves."""
     server = serve_on_loopback()
     everyone = list(range(size))
     keys_before = []
@@ -59,16 +59,16 @@ def meet(size, late_seconds):
         connection = Connection(CountedStore(dist.TCPStore("127.0.0.1", server.port), traffic), blocking=True)
         with connection.borrow():  # a job opens its second connection once
             pass
-        meeting = Meeting("test", alone=True)
-        meeting.rank, meeting.index, meeting.ranks, meeting.size, meeting.timeout = rank, rank, everyone, size, 300
+        sync = Sync("test", alone=True)
+        sync.rank, sync.index, sync.ranks, sync.size, sync.timeout = rank, rank, everyone, size, 300
         peers = Peers(connection, "test", rank, process_table=f"host{rank // RANKS_PER_HOST}")
-        meeting.state = GroupState(rank, everyone, connection, "test", peers)
+        sync.state = GroupState(rank, everyone, connection, "test", peers)
         connection.store.check(["test"])  # the writes before this have then arrived
         start.wait()
         time.sleep(late_seconds if rank == 1 else 0)
         traffic.requests = traffic.bytes = traffic.checks = 0
         began = time.monotonic()
-        assert meeting.exchange(lambda: "step 100") == dict.fromkeys(everyone, "step 100")
+        assert sync.exchange(lambda: "step 100") == dict.fromkeys(everyone, "step 100")
         traffic.seconds = time.monotonic() - began
         return traffic
 

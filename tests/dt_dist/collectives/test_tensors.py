@@ -10,7 +10,7 @@ import torch.distributed as dist
 import dt_dist
 from dt_dist._collectives import broadcast as _broadcast
 from dt_dist._common import wire as _wire
-from dt_dist._common.meeting import Meeting
+from dt_dist._sync.sync import Sync
 
 from ...ranks import device, patch
 
@@ -130,7 +130,7 @@ def _control_traffic(rank):
     with dt_dist.Watchdog(60):
         dt_dist.all_reduce(torch.ones(1))
     dist.barrier()
-    store = Meeting("").state.connection.store
+    store = Sync("").state.connection.store
     before = store.num_keys()
     dist.barrier()
     for _ in range(50):
@@ -143,7 +143,7 @@ def _control_traffic(rank):
     dist.barrier()
 
 
-def test_meetings_leave_no_keys(ranks):
+def test_syncs_leave_no_keys(ranks):
     ranks.run(ranks.fit(4), _control_traffic)
 
 

@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -144,3 +145,15 @@ def _under_submitit(rank):
 
 def test_the_recipe_for_submitit(ranks):
     assert ranks.run(1, _under_submitit) == [["saved", "requeued"]]
+
+
+def test_a_time_limit_works_in_a_thread():
+    def loop(**options):
+        with dt_dist.Preemption(**options) as preemption:
+            wait_until(preemption.should_stop)
+        return "stopped"
+
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(loop, time_limit=0.05).result() == "stopped"
+        with pytest.raises(ValueError, match="needs a time_limit"):
+            pool.submit(loop).result()

@@ -198,3 +198,20 @@ def test_logging_under_hydra(tmp_path, rank):
     assert output.count("during") == 1 - rank
     assert output.count("after") == 1
     assert "during" in (tmp_path / "script.log").read_text()
+
+
+@pytest.mark.parametrize("wrapper", ["handlers.MemoryHandler(1, target=console)", "handlers.QueueHandler(records)"])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_handler_that_wraps_the_consoles_is_replaced_too(wrapper, rank):
+    source = f"""
+        import logging, queue, dt_log
+        from logging import handlers
+        console, records = logging.StreamHandler(), queue.Queue()
+        listener = handlers.QueueListener(records, console)
+        listener.start()
+        logging.root.addHandler({wrapper})
+        dt_log.configure_logging()
+        logging.info("hello")
+        listener.stop()
+    """
+    assert python(source, env={"RANK": str(rank), "WORLD_SIZE": "2"}).count("hello") == 1 - rank

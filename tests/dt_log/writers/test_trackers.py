@@ -19,7 +19,7 @@ from dt_log._writers import mlflow as mlflow_writer
 from dt_log._writers import tracked
 
 from ...programs import Program, is_listening, python
-from ...ranks import free_port
+from ...ranks import free_port, patch
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -72,14 +72,30 @@ def series(steps, offset=0):
     return [(step, step + offset) for step in steps]
 
 
+def killer():
+    """A function that kills this process between two calls to MLflow. Unlike a server, its file store could be torn."""
+    lock = threading.Lock()
+
+    def locked(method):
+        def call(*args):
+            with lock:
+                return method(*args)
+
+        return call
+
+    for name in ("connect", "send", "finish"):
+        patch(mlflow_writer._Run, name, locked(getattr(mlflow_writer._Run, name)))
+    return locked(lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
 def _killed(rank, folder, uri, start, stop):
     warnings.filterwarnings("ignore", category=DeprecationWarning)
     warnings.filterwarnings("ignore", category=FutureWarning)
-    writer = dt_log.MlflowWriter(folder, start_step=start, tracking_uri=uri)
+    kill, writer = killer(), dt_log.MlflowWriter(folder, start_step=start, tracking_uri=uri)
     for step in range(start, stop + 1):
         writer.write(step, {"x": step})
         writer.write(step, {"acc@1": -step})
-    os.kill(os.getpid(), signal.SIGKILL)
+    kill()
 
 
 def test_mlflow_has_one_run_with_each_step_once_after_kills(ranks, tmp_path, uri):

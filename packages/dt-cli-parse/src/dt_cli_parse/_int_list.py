@@ -24,6 +24,8 @@ _ITEM = re.compile(
 )
 # 1,000 or 10,050. Nobody writes a list item with a leading zero, so the comma is likely to separate thousands.
 _THOUSANDS = re.compile(r"(?<![0-9])[1-9][0-9]{0,2},0[0-9]{2}(?![0-9])")
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:,[0-9]{3})+")  # as a spreadsheet shows 1250
+_SPACED = re.compile(r"(?<![0-9])[1-9][0-9]{0,2}[\u00a0\u2007\u2009\u202f][0-9]{3}(?![0-9])")  # as many locales do
 _EXAMPLE = "Write numbers and inclusive ranges, like 1,2,5-10 or 0-100:10."
 
 
@@ -70,6 +72,14 @@ def _ranges_in_text(text: str) -> Iterator[range]:
     body = plain(text)
     if match := _THOUSANDS.search(body):
         raise ParseError(f"{quote(match[0])} could be one number or two. Drop the comma, or put a space after it.")
+    if match := _SPACED.search(body):
+        raise ParseError(
+            f"{quote(match[0])} has a no-break or thin space, as between thousands. Drop it, or use a comma."
+        )
+    lines = [line.strip() for line in body.splitlines()]
+    is_a_column = any(map(str.isdecimal, lines))
+    if is_a_column and (grouped := next(filter(_GROUPED.fullmatch, lines), None)):
+        raise ParseError(f"{quote(grouped)} in a column of numbers has a thousands separator. Drop the comma.")
     if body[:1] + body[-1:] in ("[]", "()"):
         body = body[1:-1].strip()
         if not body:

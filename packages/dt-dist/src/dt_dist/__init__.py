@@ -9,7 +9,6 @@ from ._collectives.objects import all_gather_object, broadcast_object
 from ._collectives.tensors import all_gather, all_reduce, barrier, check_in_sync
 from ._common.errors import TensorMismatchError
 from ._common.rank import local_rank, rank, world_size
-from ._common.rank_errors import RankError
 from ._ddp import ddp, ddp_sync, unwrap
 from ._faults.interval import Interval
 from ._faults.preemption import Preemption
@@ -18,6 +17,7 @@ from ._faults.watchdog import Watchdog
 from ._launch.spawn import spawn
 from ._launch.world import World, cleanup, device, init
 from ._place import is_distributed, is_local_main, is_main, shard
+from ._sync.rank_errors import RankError
 
 __version__ = "0.2.0"
 __all__ = [

@@ -17,8 +17,8 @@ import torch
 from . import __version__
 from ._collectives.objects import all_gather_object
 from ._collectives.tensors import all_reduce
-from ._common.rank_errors import contrast
 from ._launch.world import World, cleanup, init
+from ._sync.rank_errors import contrast
 
 
 class _RankReport(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import secrets
 from collections.abc import Iterator
@@ -13,9 +14,40 @@ from . import _streams
 from ._common import rank as _rank
 from ._common.checks import whole_number
 from ._common.conventions import note_step_reseed
-from ._common.meeting import Meeting
-from ._common.torch_internals import is_in_bad_fork
+from ._common.torch_internals import group_store, is_in_bad_fork
 from ._derive import derive_words
+
+_seeds_drawn = itertools.count()
+
+
+def _shared_seed() -> int:
+    """That of the rank which comes first. No rank waits, and no device is needed."""
+    dist, seed = _rank.live_distributed(), secrets.randbits(63)
+    if _rank.world_size() == 1:
+        return seed
+    if dist is None:
+        raise RuntimeError(
+            f"seed_everything(None): {_rank.world_size()} ranks were launched but there is no process group. Make it "
+            "first, or pass a seed."
+        )
+    if dist.get_backend() == "mpi":  # it has no store
+        dist.broadcast_object_list(seeds := [seed])
+        return seeds[0]
+    key = f"dt/seed/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_seeds_drawn)}"
+    return int(group_store(dist.group.WORLD).compare_set(key, "", str(seed)))
+
+
+def _turn_nvls_off() -> None:
+    """From Hopper on, NCCL may have the switch add in any order. It reads this variable as the group is made."""
+    dist = _rank.live_distributed()
+    is_settled = "NCCL_ALGO" in os.environ or os.environ.get("NCCL_NVLS_ENABLE") == "0"
+    is_too_late = dist is not None and dist.get_world_size() > 1 and "nccl" in dist.get_backend_config()
+    if is_too_late and not is_settled and torch.cuda.get_device_capability() >= (9, 0):
+        raise RuntimeError(
+            "seed_everything(deterministic=True) comes too late for NCCL, whose sums can vary on this GPU. Call it "
+            "before the process group is made, or export NCCL_ALGO=^NVLS."
+        )
+    os.environ.setdefault("NCCL_ALGO", "^NVLS")
 
 
 def seed_everything(seed: int | None = None, *, per_rank: bool = False, deterministic: bool = False) -> int:
@@ -24,16 +56,18 @@ def seed_everything(seed: int | None = None, *, per_rank: bool = False, determin
     Args:
         seed: Any integer. None draws one that all ranks share; then all ranks must call.
         per_rank: Give each rank its own streams.
-        deterministic: Also make torch use deterministic kernels. Call it before the first CUDA operation.
+        deterministic: Also make torch use deterministic kernels. Call it before the first CUDA operation, and before
+            the process group is made.
     """
     if seed is None:
-        seed = Meeting("seed_everything(None)").run_on_first(lambda: secrets.randbits(63))
+        seed = _shared_seed()
     seed = whole_number("seed", seed)
     keys: list[int | str] = ["everything"]
     if per_rank:
         keys.append(_rank.rank())
     words = derive_words(seed, *keys)
     if deterministic:
+        _turn_nvls_off()
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = False
         torch.use_deterministic_algorithms(True)

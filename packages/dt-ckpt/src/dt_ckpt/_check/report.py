@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from .._common.errors import truncated_list
-from .._common.rank_errors import name_ranks
+from .._sync.rank_errors import name_ranks
 from .advice import advice_for
 from .check import Findings
 from .stops import END_OF_EPOCH

@@ -16,7 +16,16 @@ from .processes import files_open_for_writing
 
 # How a file that can hold tensors begins: a zip file of torch or NumPy, a pickle, safetensors, .npy or HDF5.
 _CHECKPOINT = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]|....\0\0\0\0\{|\x93NUMPY|\x89HDF", re.DOTALL)
-_WAITING_IN = {"threading.py", "queue.py", "selectors.py", "connection.py", "thread.py", "socket.py", "queues.py"}
+_WAITING_IN = {
+    "threading.py",
+    "queue.py",
+    "selectors.py",
+    "connection.py",
+    "thread.py",
+    "socket.py",
+    "queues.py",
+    "requests.py",
+}
 _QUIET_SECONDS = 2.0  # a thread that stays busy so long while no file changes is not saving
 _POLL_SECONDS = 0.002
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -121,6 +122,20 @@ def is_compiled_call(code: CodeType) -> bool:
         return code.co_name == "compile_wrapper"
     # torch.compiler.disable, which wraps an optimizer's methods, has a function of the same name.
     return code.co_name == "_fn" and "cleanups" in code.co_varnames
+
+
+def dtensor_rng_device() -> str | None:
+    """The device type of DTensor's RNG tracker, if this process has made it."""
+    tracker = getattr(sys.modules.get("torch.distributed.tensor._random"), "_rng_tracker", None)
+    return None if tracker is None else str(tracker._device.type)
+
+
+def make_dtensor_rng(device_type: str) -> None:
+    """Make the tracker now. At its first random operation DTensor would, and give all ranks rank 0's RNG state."""
+    module: Any = importlib.import_module("torch.distributed.tensor._random")
+    if module._rng_tracker is None and torch.__version__ >= "2.9":  # before, it had an RNG state of its own
+        mesh = SimpleNamespace(device_type=device_type, get_rank=dist.get_rank)  # all that it reads of one
+        module._rng_tracker = module.OffsetBasedRNGTracker(mesh, run_state_sync=False)
 
 
 def has_compiled() -> bool:

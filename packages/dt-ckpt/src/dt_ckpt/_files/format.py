@@ -30,6 +30,7 @@ class PrivatePart(TypedDict, total=False):
     config: dict[str, object] | None  # flattened to dotted keys
     has_nan: bool  # in a parameter
     history: dict[str, Any]  # see history.py
+    dtensor_rng: str | None  # the device type for which DTensor had made its RNG tracker
     surroundings: dict[str, str]  # versions, world size, threads and device
     # Rank 0's tables by key path; see _state/saved.py. The layout and each attribute may be packed.
     attributes: dict[Any, object]

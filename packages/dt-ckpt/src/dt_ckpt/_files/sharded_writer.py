@@ -18,7 +18,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from .._common.atomic import sync_folder, synced_file
-from .._common.meeting import Meeting
+from .._sync.sync import Sync
 from .format import PRIVATE
 from .save import dump, torchs_crcs
 from .trees import KeyPath, dotted, is_sharded, map_leaves
@@ -40,11 +40,11 @@ class _Receipt(NamedTuple):
     digests: dict[str, str]  # by file name
 
 
-def write_own_part(content: dict[str, Any], folder: Path, meeting: Meeting) -> dict[str, Any]:
+def write_own_part(content: dict[str, Any], folder: Path, sync: Sync) -> dict[str, Any]:
     """Write this rank's shards into the temporary ``folder``. Returns the rest of the content, for ``seal``."""
     tensors: dict[str, torch.Tensor] = {}
     skeleton = _split(content, tensors)
-    _write_shards(tensors, folder, meeting)
+    _write_shards(tensors, folder, sync)
     return skeleton
 
 
@@ -69,9 +69,9 @@ def _split(content: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[st
     return skeleton
 
 
-def _own_tensors(tensors: dict[str, torch.Tensor], meeting: Meeting) -> dict[str, torch.Tensor]:
+def _own_tensors(tensors: dict[str, torch.Tensor], sync: Sync) -> dict[str, torch.Tensor]:
     """Of all copies of a tensor or a shard, that on the first rank's side is stored."""
-    if meeting.index == 0:
+    if sync.index == 0:
         return tensors
     coordinates: dict[DeviceMesh, Coordinates] = {}
     own: dict[str, torch.Tensor] = {}
@@ -81,7 +81,7 @@ def _own_tensors(tensors: dict[str, torch.Tensor], meeting: Meeting) -> dict[str
         mesh = tensor.device_mesh
         if mesh not in coordinates:
             coordinates[mesh] = {int(rank): index for index, rank in np.ndenumerate(mesh.mesh.numpy())}
-        first, here = coordinates[mesh].get(meeting.ranks[0]), coordinates[mesh].get(meeting.rank)
+        first, here = coordinates[mesh].get(sync.ranks[0]), coordinates[mesh].get(sync.rank)
         if first is None or here is None:  # a mesh of replicas, as under tensor parallelism with DDP
             continue
         copies = [dim for dim, kind in enumerate(tensor.placements) if kind.is_replicate() or kind.is_partial()]
@@ -90,22 +90,22 @@ def _own_tensors(tensors: dict[str, torch.Tensor], meeting: Meeting) -> dict[str
     return own
 
 
-def _write_shards(tensors: dict[str, torch.Tensor], folder: Path, meeting: Meeting) -> None:
+def _write_shards(tensors: dict[str, torch.Tensor], folder: Path, sync: Sync) -> None:
     if not folder.is_dir():
         raise RuntimeError(f"This rank cannot see {folder.parent}. Sharded checkpoints need a shared filesystem.")
-    own = _own_tensors(tensors, meeting)
+    own = _own_tensors(tensors, sync)
     # Copying ahead would use this thread's current GPU, which is GPU 0 on every rank.
     writer = _Writer(folder, per_thread_copy_ahead=0)
     planner = dcp.DefaultSavePlanner()
-    planner.set_up_planner(own, is_coordinator=meeting.index == 0)
-    writer.set_up_storage_writer(meeting.index == 0)
+    planner.set_up_planner(own, is_coordinator=sync.index == 0)
+    writer.set_up_storage_writer(sync.index == 0)
     plan = planner.create_local_plan()
-    plans = writer.prepare_global_plan([dcp.SavePlan([])] * meeting.index + [plan])  # files are named by position
+    plans = writer.prepare_global_plan([dcp.SavePlan([])] * sync.index + [plan])  # files are named by position
     with torchs_crcs(on=False):  # the whole file gets one
         results = writer.write_data(plans[-1], planner).wait()
-    digests = {path.name: file_crc(path) for path in folder.glob(f"__{meeting.index}_*.distcp")}
+    digests = {path.name: file_crc(path) for path in folder.glob(f"__{sync.index}_*.distcp")}
     receipt = _Receipt(plan, results, digests)
-    _receipt_path(folder, meeting.rank).write_bytes(pickle.dumps(tuple(receipt)))
+    _receipt_path(folder, sync.rank).write_bytes(pickle.dumps(tuple(receipt)))
 
 
 def _receipt_path(folder: Path, rank: int) -> Path:

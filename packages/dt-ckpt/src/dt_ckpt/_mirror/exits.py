@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from .._common.conventions import SAVING_THREAD
 from .._common.errors import exit_with_failure
-from .._common.meeting import Meeting
 from .._common.torch_internals import before_thread_pools_close
+from .._sync.sync import Sync
 from .uploads import Uploads
 
 if TYPE_CHECKING:
@@ -34,20 +34,20 @@ class ExitGuard:
         before_thread_pools_close(self._finish)  # s3fs needs its thread pool
         atexit.register(self._set_the_status)
 
-    def announce(self, meeting: Meeting, is_busy: bool) -> None:
+    def announce(self, sync: Sync, is_busy: bool) -> None:
         """Tell the other ranks whether rank 0 is uploading."""
-        if not meeting.is_alone:
-            with contextlib.suppress(RuntimeError), meeting.state.connection.borrow() as store:
-                store.set(f"{meeting.state.prefix}/{self._key}", str(int(is_busy)))
+        if not sync.is_alone:
+            with contextlib.suppress(RuntimeError), sync.state.connection.borrow() as store:
+                store.set(f"{sync.state.prefix}/{self._key}", str(int(is_busy)))
 
     def follow_rank0(self) -> None:
         """On the other ranks, wait while it is uploading. The ranks do not sync, so this works while one fails."""
         with contextlib.suppress(RuntimeError, ValueError):  # the group has been destroyed, or the store has gone
-            meeting = Meeting("exit", None if self._group is None else self._group())
-            if meeting.index == 0 or meeting.state.needs_roll_call:
+            sync = Sync("exit", None if self._group is None else self._group())
+            if sync.index == 0 or sync.state.needs_roll_call:
                 return
-            key, store = f"{meeting.state.prefix}/{self._key}", meeting.state.connection.store
-            while store.add(key, 0) and not meeting.peers.dead(meeting.ranks[:1]):
+            key, store = f"{sync.state.prefix}/{self._key}", sync.state.connection.store
+            while store.add(key, 0) and not sync.peers.dead(sync.ranks[:1]):
                 time.sleep(_POLL_SECONDS)
 
     def _finish(self) -> None:

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 from .._common.atomic import make_folder, staging, temporary_name
 from .._common.errors import CorruptCheckpointError, warn_user
-from .._common.meeting import Meeting
 from .._common.paths import is_url
 from .._files.folder import RunFolder
 from .._files.history import UNKNOWN_LEG, History
 from .._files.lookup import Checkpoint
 from .._files.retention import Retention
 from .._files.verify import fingerprint, verify
+from .._sync.sync import Sync
 from . import lineage, small_files
 from .exits import ExitGuard
 from .protocol import Entry, Manifest, Mirror
@@ -145,7 +145,7 @@ class Mirroring:
                 warn_user(f"{damaged.pop(entry.name)} It is now {new_path}; the mirror's copy takes its place.")
             os.rename(temporary, final)
 
-    def take_over(self, step: int, meeting: Meeting) -> None:
+    def take_over(self, step: int, sync: Sync) -> None:
         """Claim the mirror for a job that continues after ``step``, and even out what only one of the places has."""
         with self._reaching_it():
             # A job that resumes again, say after a NaN, must not take the mirror back from a newer one.
@@ -166,7 +166,7 @@ class Mirroring:
             if found.step not in surplus and (
                 found.step not in theirs or theirs[found.step].checksum != _checksum(found)
             ):
-                self.offer(found, meeting)
+                self.offer(found, sync)
         best = self._retention.ranked(summaries)[:1]
         if best and best[0] not in own:  # for Checkpointer.best
             try:
@@ -179,7 +179,7 @@ class Mirroring:
         if claim is None or manifest.last_writer > claim:  # they come from another disk
             small_files.restore(self._folder, manifest.files, self._mirror, replace=self._ahead is None)
 
-    def admit(self, step: int, meeting: Meeting) -> None:
+    def admit(self, step: int, sync: Sync) -> None:
         """Refuse a save by a job that is fenced off, or that has not resumed and would mix two runs."""
         if self._uploads is None:
             self.reconcile({}, read_only=False)
@@ -188,28 +188,28 @@ class Mirroring:
                     f"Cannot save step {step}: {self._mirror.name} already holds step {steps[-1]}. Call resume() to "
                     "continue that run, or use a new mirror."
                 )
-            self.take_over(step - 1, meeting)
+            self.take_over(step - 1, sync)
         elif self._uploads.is_fenced:
             self._exit.unreported = None
             raise self._mirror.fenced()
 
-    def offer(self, checkpoint: Checkpoint, meeting: Meeting) -> None:
+    def offer(self, checkpoint: Checkpoint, sync: Sync) -> None:
         """Have a checkpoint uploaded that is committed in the folder."""
         if self._uploads is not None and (stored := self._folder.read(checkpoint)):
             self._exit.unreported = self._uploads
-            self._uploads.offer(checkpoint, stored, functools.partial(self._exit.announce, meeting))
+            self._uploads.offer(checkpoint, stored, functools.partial(self._exit.announce, sync))
 
     def needed_paths(self) -> set[Path]:
         """What local pruning must spare."""
         return set() if self._uploads is None else self._uploads.needed_paths()
 
-    def wait(self, meeting: Meeting, *, is_closing: bool = False) -> None:
+    def wait(self, sync: Sync, *, is_closing: bool = False) -> None:
         """Wait for the uploads. On rank 0 it raises if the mirror lacks a checkpoint."""
         if self._uploads is None:
             self._exit.follow_rank0()
             return
         self._exit.unreported = None
-        self._uploads.wait(functools.partial(self._exit.announce, meeting))
+        self._uploads.wait(functools.partial(self._exit.announce, sync))
         if not is_closing:
             self._exit.unreported = self._uploads
 

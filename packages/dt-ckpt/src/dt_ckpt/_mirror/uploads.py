@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from .._common.conventions import SAVING_THREAD
 from .._common.errors import CorruptCheckpointError, say
-from .._common.store import start_thread
 from .._files.folder import Stored
 from .._files.lookup import Checkpoint, size_on_disk
 from .._files.retention import Retention, Summary
 from .._files.verify import fingerprint
+from .._sync.requests import start_thread
 from .protocol import Entry, FencedError, Manifest, Mirror
 from .small_files import SmallFiles
 

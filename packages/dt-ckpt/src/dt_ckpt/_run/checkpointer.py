@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 from .._common.checks import whole_number
 from .._common.conventions import note_resume, observer
 from .._common.errors import NO_RENAMES, warn_user
-from .._common.meeting import Meeting
 from .._common.paths import local_path
 from .._common.rank import live_distributed
 from .._files.folder import RunFolder
@@ -24,6 +23,7 @@ from .._files.weights import as_names
 from .._state.plan import Request
 from .._state.rng import GlobalStates
 from .._state.tracked import TrackedState
+from .._sync.sync import Sync
 from . import finding, restoring, saving
 from .background import Background
 from .config import Config
@@ -102,17 +102,17 @@ class Checkpointer:
         self._snapshots = Snapshots() if background else None
         self._read_only = read_only
         self._group = group
-        meeting = Meeting("Checkpointer", group)
-        self._had_no_group = meeting.group is None
-        self._size = meeting.size
+        sync = Sync("Checkpointer", group)
+        self._had_no_group = sync.group is None
+        self._size = sync.size
         self._background = Background()
 
-    def _meet(self, call: str) -> Meeting:
+    def _new_sync(self, call: str) -> Sync:
         """One per call: to keep it would keep the group and its store alive."""
-        meeting = Meeting(call, self._group, alone=self._had_no_group)
-        if meeting.size != self._size:
+        sync = Sync(call, self._group, alone=self._had_no_group)
+        if sync.size != self._size:
             raise RuntimeError(f"{call}: the process group that this Checkpointer was made with has been destroyed.")
-        return meeting
+        return sync
 
     @property
     def best(self) -> Checkpoint | None:
@@ -156,14 +156,14 @@ class Checkpointer:
             keep_settings=as_names(keep_settings),
             is_read_only=self._read_only,
         )
-        meeting, run = self._meet("resume"), self._run
-        is_writer = meeting.index == 0 and not self._read_only
+        sync, run = self._new_sync("resume"), self._run
+        is_writer = sync.index == 0 and not self._read_only
 
         # 1. Finish what is under way, record what the program has built, and lock the folder.
-        with meeting.all_or_none(), meeting.at_work():
+        with sync.all_or_none(), sync.at_work():
             self._background.finish()
             if run.mirroring is not None and is_writer:
-                run.mirroring.wait(meeting)
+                run.mirroring.wait(sync)
             self._tracked.begin_resume(request.keep_settings)
             if is_writer:
                 run.folder.claim()
@@ -172,27 +172,27 @@ class Checkpointer:
 
         with contextlib.ExitStack() as files:
             # 2. Find the newest valid checkpoint, and verify it.
-            loaded = finding.find(run, step, self._tracked, meeting, files, read_only=self._read_only)
+            loaded = finding.find(run, step, self._tracked, sync, files, read_only=self._read_only)
             if loaded is None and self._read_only:
                 raise _nothing_to_read(run)
 
             # 3. Check that it fits. No rank changes anything until all have.
             restore = restoring.NEW_RUN
             if loaded is not None:
-                with meeting.all_or_none(), meeting.at_work():
-                    restore = restoring.plan(loaded, self._tracked, self._config, request, meeting)
+                with sync.all_or_none(), sync.at_work():
+                    restore = restoring.plan(loaded, self._tracked, self._config, request, sync)
 
             # 4. Restore. The mirror is claimed only now, so that a job which cannot resume fences off no live one.
-            with meeting.all_or_none(), meeting.at_work():
+            with sync.all_or_none(), sync.at_work():
                 if is_writer and run.mirroring is not None:
-                    run.mirroring.take_over(-1 if loaded is None else restore.step, meeting)
+                    run.mirroring.take_over(-1 if loaded is None else restore.step, sync)
                 for each in restore.steps:
                     each.run()
                 self._rng.restore(restore.rng, restore.step)  # last, since loading an object may draw
 
         if is_writer:
             note_resume(run.continue_from(loaded and loaded.checkpoint))
-        if loaded is not None and meeting.index == 0:
+        if loaded is not None and sync.index == 0:
             _report(restore, loaded.checkpoint, run)
         if self._observer is not None:
             self._observer.resumed(restore.step, self._tracked.entries())
@@ -206,24 +206,24 @@ class Checkpointer:
         """
         if self._read_only:
             raise RuntimeError("This Checkpointer has read_only=True, so it cannot save.")
-        meeting = self._meet("save")
+        sync = self._new_sync("save")
 
         # 1. Collect the state, copy it for a background save, and tell the other ranks its digest.
-        with meeting.all_or_none() as reports:
-            self._finish_background(meeting)
+        with sync.all_or_none() as reports:
+            self._finish_background(sync)
             step = whole_number("step", step, 0)
             private = PrivatePart(metric=_as_float(metric), config=self._config.values)
             state = self._tracked.collect()
             rng = self._rng.capture(step)
-            with meeting.at_work():
-                captured = saving.capture(step, state, self._snapshots, meeting)
+            with sync.at_work():
+                captured = saving.capture(step, state, self._snapshots, sync)
             reports.sent = captured.report()
 
         # 2. Send what differs between the ranks to rank 0, which checks that the folder takes this step.
-        job = saving.prepare(self._run, captured, reports.received, rng, private, meeting)
+        job = saving.prepare(self._run, captured, reports.received, rng, private, sync)
 
         # 3. Write, commit and prune.
-        write = functools.partial(saving.write_and_commit, self._run, job, meeting.for_a_thread(), meeting)
+        write = functools.partial(saving.write_and_commit, self._run, job, sync.for_a_thread(), sync)
         if self._snapshots is None:
             write()
         else:
@@ -242,16 +242,16 @@ class Checkpointer:
             return
         # A rank that is failing or exiting cannot sync with the others, which may be anywhere.
         can_sync = live_distributed() is not None and not (is_closing and sys.exc_info()[1] is not None)
-        meeting = self._meet("wait") if can_sync else Meeting("wait", alone=True)
-        with meeting.all_or_none(), meeting.at_work():
+        sync = self._new_sync("wait") if can_sync else Sync("wait", alone=True)
+        with sync.all_or_none(), sync.at_work():
             self._background.finish()
             if mirroring is not None:
-                mirroring.wait(meeting, is_closing=is_closing)
+                mirroring.wait(sync, is_closing=is_closing)
                 self._run.prune()
 
-    def _finish_background(self, meeting: Meeting) -> None:
+    def _finish_background(self, sync: Sync) -> None:
         if self._background.is_pending:
-            with meeting.at_work():
+            with sync.at_work():
                 self._background.finish()
 
     def close(self) -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._common.errors import CorruptCheckpointError, truncated_list, warn_user
-from .._common.meeting import Exchange, Meeting
 from .._files.folder import RunFolder
 from .._files.format import NAME
 from .._files.lookup import Checkpoint
@@ -18,6 +17,7 @@ from .._files.single_file import load_file
 from .._files.unread import NOTHING_UNREAD, Unread, load_deferring_modules
 from .._files.verify import file_kind, fingerprint, verify_folder
 from .._state.tracked import TrackedState
+from .._sync.sync import Exchange, Sync
 from . import transfer
 from .run import Run
 
@@ -54,7 +54,7 @@ class _Reading(NamedTuple):
 
 
 def find(
-    run: Run, step: int | None, tracked: TrackedState, meeting: Meeting, files: contextlib.ExitStack, *, read_only: bool
+    run: Run, step: int | None, tracked: TrackedState, sync: Sync, files: contextlib.ExitStack, *, read_only: bool
 ) -> Loaded | None:
     """Load the newest valid checkpoint, or that for ``step``. None on a new run. All ranks must call.
 
@@ -64,62 +64,62 @@ def find(
     folder = run.folder
     damaged: dict[str, str] = {}  # what is wrong, by name in the folder or by address in the mirror
     has_found_damage = False
-    while choice := _agree_on_a_choice(run, step, damaged, meeting, read_only):
+    while choice := _agree_on_a_choice(run, step, damaged, sync, read_only):
         path = folder.path / choice.name
         try:
             if path.suffix:
-                content, unread = _read_file(path, choice, meeting, files)
+                content, unread = _read_file(path, choice, sync, files)
             else:
-                content, unread = _read_folder(path, tracked, meeting, may_be_pruned=read_only)
+                content, unread = _read_folder(path, tracked, sync, may_be_pruned=read_only)
         except CorruptCheckpointError as error:
             damaged[choice.name] = str(error)
             has_found_damage = True
         except FileNotFoundError:
-            with meeting.all_or_none() as is_listed:
-                is_listed.sent = meeting.index == 0 and any(found.path == path for found in folder.checkpoints())
+            with sync.all_or_none() as is_listed:
+                is_listed.sent = sync.index == 0 and any(found.path == path for found in folder.checkpoints())
             if is_listed.received[0]:
                 raise  # otherwise the job that owns the folder has just pruned it, and there is a newer one
         else:
-            # Damage in the mirror is known only to rank 0, so the others could not meet it for that.
-            with meeting.all_or_none() if has_found_damage else contextlib.nullcontext():
-                if meeting.index == 0:
+            # Damage in the mirror is known only to rank 0, so the others could not sync with it for that.
+            with sync.all_or_none() if has_found_damage else contextlib.nullcontext():
+                if sync.index == 0:
                     _set_aside(folder, damaged, choice.step, read_only)
             return Loaded(Checkpoint(choice.step, path), content, unread)
     return None
 
 
 def _agree_on_a_choice(
-    run: Run, step: int | None, damaged: dict[str, str], meeting: Meeting, read_only: bool
+    run: Run, step: int | None, damaged: dict[str, str], sync: Sync, read_only: bool
 ) -> _Choice | None:
-    with meeting.all_or_none() as sightings, meeting.at_work():
+    with sync.all_or_none() as sightings, sync.at_work():
         choice = None
-        if meeting.index == 0:
+        if sync.index == 0:
             if run.mirroring is not None:
                 run.mirroring.reconcile(damaged, read_only=read_only)
                 run.mirroring.fetch_if_newer(step, damaged, read_only=read_only)
-            choice = _choose(run.folder, step, damaged, meeting)
+            choice = _choose(run.folder, step, damaged, sync)
             if choice is None:
                 _raise_unless_new_run(run, step, damaged)
-        sightings.sent = _Sighting(choice, meeting.index > 0 and bool(run.folder.checkpoints()))
+        sightings.sent = _Sighting(choice, sync.index > 0 and bool(run.folder.checkpoints()))
     seen = [_Sighting(*fields) for fields in sightings.received]
     if seen[0].choice is not None:
         return _Choice(*seen[0].choice)
-    for rank, sighting in zip(meeting.ranks, seen, strict=True):
+    for rank, sighting in zip(sync.ranks, seen, strict=True):
         if sighting.has_checkpoints:
             raise RuntimeError(
-                f"Rank {meeting.ranks[0]} sees no checkpoint in {run.folder.path}, but rank {rank} does. With "
+                f"Rank {sync.ranks[0]} sees no checkpoint in {run.folder.path}, but rank {rank} does. With "
                 "node-local disks, it must run on the node that it saved on, or have the files copied to it."
             )
     return None
 
 
-def _choose(folder: RunFolder, step: int | None, damaged: dict[str, str], meeting: Meeting) -> _Choice | None:
+def _choose(folder: RunFolder, step: int | None, damaged: dict[str, str], sync: Sync) -> _Choice | None:
     present = folder.checkpoints()
     candidates = [found for found in present if found.path.name not in damaged and step in (None, found.step)]
     if not candidates:
         return None
     newest_step, path = candidates[-1]
-    if path.suffix and not meeting.is_alone:
+    if path.suffix and not sync.is_alone:
         with contextlib.suppress(FileNotFoundError):  # reading it will tell
             return _Choice(newest_step, path.name, fingerprint(path), path.stat().st_size)
     return _Choice(newest_step, path.name, None, 0)
@@ -153,9 +153,9 @@ def _raise_unless_new_run(run: Run, step: int | None, damaged: dict[str, str]) -
 
 
 @contextlib.contextmanager
-def _reading(meeting: Meeting) -> Iterator[Exchange]:
+def _reading(sync: Sync) -> Iterator[Exchange]:
     """A block in which all ranks read. Damage that any finds is raised on all, in the finder's words."""
-    with meeting.all_or_none() as readings, meeting.at_work():
+    with sync.all_or_none() as readings, sync.at_work():
         readings.sent = _Reading()
         try:
             yield readings
@@ -167,12 +167,12 @@ def _reading(meeting: Meeting) -> Iterator[Exchange]:
             raise CorruptCheckpointError(reading.damage)
 
 
-def _read_folder(path: Path, tracked: TrackedState, meeting: Meeting, *, may_be_pruned: bool) -> tuple[object, Unread]:
+def _read_folder(path: Path, tracked: TrackedState, sync: Sync, *, may_be_pruned: bool) -> tuple[object, Unread]:
     from .._state.resharding import read_as_sharded_now  # Distributed Checkpoint is slow to import
 
-    with _reading(meeting):
-        verify_folder(path, part=meeting.index, parts=meeting.size)
-    with _reading(meeting):
+    with _reading(sync):
+        verify_folder(path, part=sync.index, parts=sync.size)
+    with _reading(sync):
         content, unread = read_as_sharded_now(path, tracked)
         if may_be_pruned:
             unread.read_all(content)
@@ -180,11 +180,11 @@ def _read_folder(path: Path, tracked: TrackedState, meeting: Meeting, *, may_be_
     return content, unread
 
 
-def _read_file(path: Path, choice: _Choice, meeting: Meeting, files: contextlib.ExitStack) -> tuple[object, Unread]:
+def _read_file(path: Path, choice: _Choice, sync: Sync, files: contextlib.ExitStack) -> tuple[object, Unread]:
     """Rank 0's file counts. A rank that has none, another or a damaged one gets rank 0's bytes."""
     content, unread = None, NOTHING_UNREAD
-    with _reading(meeting) as readings:
-        if meeting.index == 0:
+    with _reading(sync) as readings:
+        if sync.index == 0:
             content, unread = _load(path, files)
         else:
             readings.sent = _Reading(lacks_file=True)
@@ -194,7 +194,7 @@ def _read_file(path: Path, choice: _Choice, meeting: Meeting, files: contextlib.
                     readings.sent = _Reading()
     if any(reading.lacks_file for reading in readings.received):
         is_wanted = readings.sent.lacks_file
-        with meeting.all_or_none(), meeting.at_work(), _copied(path, choice.size, meeting, wanted=is_wanted) as copy:
+        with sync.all_or_none(), sync.at_work(), _copied(path, choice.size, sync, wanted=is_wanted) as copy:
             if copy is not None:
                 content = load_file(copy, map_location="cpu")
     return content, unread
@@ -208,7 +208,7 @@ def _load(path: Path, open_files: contextlib.ExitStack) -> tuple[object, Unread]
 
 
 @contextlib.contextmanager
-def _copied(path: Path, size: int, meeting: Meeting, *, wanted: bool) -> Iterator[Path | None]:
+def _copied(path: Path, size: int, sync: Sync, *, wanted: bool) -> Iterator[Path | None]:
     """A temporary copy of rank 0's file on the ranks that want one. All ranks must call."""
     with contextlib.ExitStack() as stack:
         # Files are opened on first use, so that a rank which fails to still takes part in the transfer.
@@ -219,7 +219,5 @@ def _copied(path: Path, size: int, meeting: Meeting, *, wanted: bool) -> Iterato
             with open(target(), "ab") as file:
                 file.write(data)
 
-        transfer.broadcast(
-            meeting, meeting.ranks[0], size, lambda count: source().read(count), append if wanted else None
-        )
+        transfer.broadcast(sync, sync.ranks[0], size, lambda count: source().read(count), append if wanted else None)
         yield target() if wanted else None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
-from .._common.meeting import Meeting
+from .._common.torch_internals import make_dtensor_rng
 from .._files.format import VERSION, PrivatePart, private_part
 from .._files.packing import unpacked
 from .._files.unread import Unread
@@ -13,6 +14,7 @@ from .._state.plan import Request, Step
 from .._state.rng import Continuation, for_rank
 from .._state.saved import Layout, SavedState
 from .._state.tracked import RESERVED, TrackedState
+from .._sync.sync import Sync
 from . import surroundings
 from .config import Config
 from .finding import Loaded
@@ -38,13 +40,13 @@ class _OwnState(NamedTuple):
     warnings: list[str]
 
 
-def plan(loaded: Loaded, tracked: TrackedState, config: Config, request: Request, meeting: Meeting) -> Restore:
+def plan(loaded: Loaded, tracked: TrackedState, config: Config, request: Request, sync: Sync) -> Restore:
     """Raises ``ValueError`` if the checkpoint does not fit the objects or the config."""
     try:
         private = private_part(loaded.content, loaded.checkpoint.step)
-        changes = config.changes_since(private, request.allow_changed, is_checked=meeting.index == 0)
-        is_resized = len(private["per_rank"]) != meeting.size
-        own = _own_state(loaded, private, 0 if is_resized else meeting.index, tracked)
+        changes = config.changes_since(private, request.allow_changed, is_checked=sync.index == 0)
+        is_resized = len(private["per_rank"]) != sync.size
+        own = _own_state(loaded, private, 0 if is_resized else sync.index, tracked)
         resized = resizing.Resized([], [])
         if is_resized:
             patches = [unpacked(patch) for patch in private.get("differences", [None] * len(private["per_rank"]))]
@@ -54,15 +56,17 @@ def plan(loaded: Loaded, tracked: TrackedState, config: Config, request: Request
         raise ValueError(f"Cannot resume from {loaded.checkpoint.path}: {error}") from None
     saved_in, saved_states = private.get("surroundings", {}), private.get("rng")
     if saved_states and is_resized and surroundings.allows_any_world_size(saved_in):
-        saved_states = saved_states[:1] * meeting.size
-    states = for_rank(saved_states, meeting.index, meeting.size) if saved_states else None
+        saved_states = saved_states[:1] * sync.size
+    states = for_rank(saved_states, sync.index, sync.size) if saved_states else None
     notes = []
-    if not request.is_read_only and (line := surroundings.compare(saved_in, meeting.size)):
+    if not request.is_read_only and (line := surroundings.compare(saved_in, sync.size)):
         notes.append(line)
     if resized.dropped:
         notes.append(
             f"dt-ckpt: at this world size, {', '.join(resized.dropped)} start afresh, as allow_missing permits."
         )
+    if (device_type := private.get("dtensor_rng")) and sync.group is not None and not request.is_read_only:
+        state_plan.steps.append(Step(None, functools.partial(make_dtensor_rng, device_type)))
     warnings = state_plan.warnings + ([] if state_plan.is_evaluator else own.warnings)
     return Restore(loaded.checkpoint.step, state_plan.steps, states, private.get("has_nan", False), warnings, notes)
 

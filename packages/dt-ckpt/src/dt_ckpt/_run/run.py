@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._common.conventions import Resume
-from .._common.meeting import Meeting
 from .._files.folder import RunFolder, Stored, by_step
 from .._files.history import History
 from .._files.lookup import Checkpoint
 from .._files.retention import Retention, Summary
+from .._sync.sync import Sync
 
 if TYPE_CHECKING:
     from .._mirror.mirroring import Mirroring
@@ -62,7 +62,7 @@ class Run:
         """For a save. A job that has not resumed continues from the newest checkpoint that counts."""
         return (self.history or self._begin_leg(self._newest())).at(step)
 
-    def admit(self, step: int, meeting: Meeting) -> list[Path]:
+    def admit(self, step: int, sync: Sync) -> list[Path]:
         """Refuse a save that would mix two runs in one folder. Returns the checkpoints to set aside."""
         self.folder.claim()
         present = self.folder.checkpoints()
@@ -76,7 +76,7 @@ class Run:
                     "count on from the step that it returns, or resume(step) to go back, or use a new folder."
                 )
         if self.mirroring is not None:
-            self.mirroring.admit(step, meeting)
+            self.mirroring.admit(step, sync)
         return [checkpoint.path for checkpoint in present if checkpoint in self._abandoned]
 
     def earlier_metric(self, step: int) -> float | None:
@@ -85,7 +85,7 @@ class Run:
         return None if earlier is None else earlier.metric
 
     def commit(
-        self, temporary: Path, checkpoint: Checkpoint, summary: Summary, superseded: list[Path], meeting: Meeting
+        self, temporary: Path, checkpoint: Checkpoint, summary: Summary, superseded: list[Path], sync: Sync
     ) -> None:
         """Give a written checkpoint its name, have it uploaded, and prune."""
         self.folder.commit(temporary, checkpoint, superseded)
@@ -93,7 +93,7 @@ class Run:
         self._step = checkpoint.step
         self._abandoned = set()
         if self.mirroring is not None:
-            self.mirroring.offer(checkpoint, meeting)
+            self.mirroring.offer(checkpoint, sync)
         self.prune()
 
     def prune(self) -> None:

@@ -15,7 +15,7 @@ import torch
 
 from .._common.atomic import delete, errors_naming, staging, synced_file, temporary_name
 from .._common.errors import truncated_list, warn_user
-from .._common.meeting import Meeting
+from .._common.torch_internals import dtensor_rng_device
 from .._files.format import PRIVATE, VERSION, PrivatePart, name_for
 from .._files.lookup import Checkpoint
 from .._files.packing import packed
@@ -27,6 +27,7 @@ from .._state.digests import Branch, digest_tree
 from .._state.rng import States
 from .._state.saved import PER_RANK, SavedState
 from .._state.tracked import Collected
+from .._sync.sync import Sync
 from . import surroundings, transfer
 from .nan import has_nan
 from .run import Run
@@ -88,9 +89,9 @@ class _Readiness(NamedTuple):
     unmatched_shards: list[str]  # its DTensors that rank 0 lacks
 
 
-def capture(step: int, live: Collected, snapshots: Snapshots | None, meeting: Meeting) -> Captured:
+def capture(step: int, live: Collected, snapshots: Snapshots | None, sync: Sync) -> Captured:
     """For a background save, copy what this rank will write. If there are other ranks, digest the state for them."""
-    saved, is_first = live.saved, meeting.index == 0
+    saved, is_first = live.saved, sync.index == 0
     shares = [ranks.take_share(saved, path) for path in live.partitioned]
     values = {name: table for name, table in vars(saved).items() if name != "layout"}
     values["moments"] = [share.moments for share in shares]
@@ -98,8 +99,8 @@ def capture(step: int, live: Collected, snapshots: Snapshots | None, meeting: Me
         values = map_leaves(values, _only_shards) if live.is_sharded else {name: {} for name in values}
     checksums: dict[tuple[int, int], int] = {}
     if snapshots is not None:
-        values = snapshots.take(values, checksums if meeting.size > 1 else None)
-    digests = digest_tree(ranks.tables_of(saved) if meeting.size > 1 else {}, checksums)
+        values = snapshots.take(values, checksums if sync.size > 1 else None)
+    digests = digest_tree(ranks.tables_of(saved) if sync.size > 1 else {}, checksums)
     moments = values.pop("moments")
     if is_first:
         shares = [share._replace(moments=copy) for share, copy in zip(shares, moments, strict=True)]
@@ -111,10 +112,10 @@ def _only_shards(path: KeyPath, value: object) -> object:
     return value if is_sharded(value) else None
 
 
-def _check_ranks_agree(reports: list[Report], meeting: Meeting) -> None:
+def _check_ranks_agree(reports: list[Report], sync: Sync) -> None:
     """Refuse a save in which the ranks mean different things."""
-    first_rank, first = meeting.ranks[0], reports[0]
-    for rank, report in zip(meeting.ranks, reports, strict=True):
+    first_rank, first = sync.ranks[0], reports[0]
+    for rank, report in zip(sync.ranks, reports, strict=True):
         if report.step != first.step:
             raise ValueError(
                 f"Rank {first_rank} is saving step {first.step} but rank {rank} step {report.step}. Pass the same step."
@@ -125,25 +126,24 @@ def _check_ranks_agree(reports: list[Report], meeting: Meeting) -> None:
             )
 
 
-def prepare(
-    run: Run, captured: Captured, sent: list[Any], rng: States | None, private: PrivatePart, meeting: Meeting
-) -> Job:
+def prepare(run: Run, captured: Captured, sent: list[Any], rng: States | None, private: PrivatePart, sync: Sync) -> Job:
     """Get what the other ranks hold for themselves to rank 0, which also makes sure that the folder takes the save."""
     reports = [Report(*fields) for fields in sent]
-    _check_ranks_agree(reports, meeting)
-    is_first, live = meeting.index == 0, captured.live
+    _check_ranks_agree(reports, sync)
+    is_first, live = sync.index == 0, captured.live
     checkpoint = Checkpoint(captured.step, run.folder.path / name_for(captured.step, live.is_sharded))
     temporary, superseded = temporary_name(checkpoint.path), []
-    with _deleted_on_failure(temporary, meeting), transfer.Payloads(meeting) as payloads:
-        with meeting.all_or_none() as readiness, meeting.at_work():
-            own = _contribution(captured, reports, rng, meeting)
+    with _deleted_on_failure(temporary, sync), transfer.Payloads(sync) as payloads:
+        with sync.all_or_none() as readiness, sync.at_work():
+            own = _contribution(captured, reports, rng, sync)
             unmatched, large_size = _unmatched_shards(own.differences), 0
             if is_first:
-                superseded = run.admit(captured.step, meeting)
+                superseded = run.admit(captured.step, sync)
                 private["history"] = run.history_at(captured.step).stored()
                 if private["metric"] is None:
                     private["metric"] = run.earlier_metric(captured.step)
-                private["surroundings"] = surroundings.describe(meeting.size)
+                private["dtensor_rng"] = dtensor_rng_device()
+                private["surroundings"] = surroundings.describe(sync.size)
                 if live.is_sharded:
                     temporary.mkdir()
             elif not unmatched:
@@ -151,7 +151,7 @@ def prepare(
                 large_size = payloads.post(buffer.getvalue())
             readiness.sent = _Readiness(temporary.name if is_first else "", large_size, unmatched[:8])
         answers = [_Readiness(*fields) for fields in readiness.received]
-        _check_shards_match(answers, meeting)
+        _check_shards_match(answers, sync)
         others = payloads.gather([answer.large_size for answer in answers])
     return Job(
         checkpoint=checkpoint,
@@ -165,11 +165,11 @@ def prepare(
     )
 
 
-def _contribution(captured: Captured, reports: list[Report], rng: States | None, meeting: Meeting) -> Contribution:
+def _contribution(captured: Captured, reports: list[Report], rng: States | None, sync: Sync) -> Contribution:
     """Rank 0's has to last until it is written. Another rank's is sent at once, so it needs no copy."""
-    differences = _differences_from_rank0(captured, reports, meeting)
+    differences = _differences_from_rank0(captured, reports, sync)
     shares = list(map(tuple, captured.shares))
-    if meeting.index == 0:
+    if sync.index == 0:
         return Contribution(captured.to_write.per_rank, differences, shares, rng, has_nan=False)
     live = captured.live
     own_parameters = [path for path in live.parameters if path[0] == PER_RANK]
@@ -184,46 +184,46 @@ def _unmatched_shards(differences: ranks.Patch | None) -> list[str]:
 
 
 @contextlib.contextmanager
-def _deleted_on_failure(temporary: Path, meeting: Meeting) -> Iterator[None]:
+def _deleted_on_failure(temporary: Path, sync: Sync) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        if meeting.index == 0:
+        if sync.index == 0:
             with contextlib.suppress(OSError):
                 delete(temporary)
         raise
 
 
-def _differences_from_rank0(captured: Captured, reports: list[Report], meeting: Meeting) -> ranks.Patch | None:
+def _differences_from_rank0(captured: Captured, reports: list[Report], sync: Sync) -> ranks.Patch | None:
     if all(report.digest == reports[0].digest for report in reports):
         return None
     received = io.BytesIO()
     read = io.BytesIO(captured.pickled_digests).read
-    transfer.broadcast(meeting, meeting.ranks[0], reports[0].digests_size, read, received.write)
+    transfer.broadcast(sync, sync.ranks[0], reports[0].digests_size, read, received.write)
     first = pickle.loads(received.getvalue())  # the bytes come from this job, so they are trusted
     return ranks.make_patch(ranks.tables_of(captured.live.saved), captured.digests, first)
 
 
-def _check_shards_match(answers: list[_Readiness], meeting: Meeting) -> None:
-    for rank, answer in zip(meeting.ranks, answers, strict=True):
+def _check_shards_match(answers: list[_Readiness], sync: Sync) -> None:
+    for rank, answer in zip(sync.ranks, answers, strict=True):
         if answer.unmatched_shards:
             raise ValueError(
-                f"Rank {rank} holds {truncated_list(answer.unmatched_shards)}, which rank {meeting.ranks[0]} lacks, so "
+                f"Rank {rank} holds {truncated_list(answer.unmatched_shards)}, which rank {sync.ranks[0]} lacks, so "
                 "it could not be resumed. Give each pipeline stage a Checkpointer of its own, with its own folder and "
                 "group=."
             )
 
 
-def write_and_commit(run: Run, job: Job, meeting: Meeting, loop_meeting: Meeting) -> None:
+def write_and_commit(run: Run, job: Job, sync: Sync, loop_sync: Sync) -> None:
     """Write the checkpoint under its temporary name and commit it. It may run in a thread."""
-    path, is_first = job.checkpoint.path, meeting.index == 0
-    shards = None if path.suffix else _write_shards(job, meeting)
-    with meeting.all_or_none(), meeting.at_work():
+    path, is_first = job.checkpoint.path, sync.index == 0
+    shards = None if path.suffix else _write_shards(job, sync)
+    with sync.all_or_none(), sync.at_work():
         if is_first:
             with staging(path, job.temporary):
-                content = _write_file(job) if shards is None else _seal_folder(job, shards, meeting)
+                content = _write_file(job) if shards is None else _seal_folder(job, shards, sync)
                 summary = Summary(job.private["metric"], content[PRIVATE]["has_nan"])
-                run.commit(job.temporary, job.checkpoint, summary, job.superseded, loop_meeting)
+                run.commit(job.temporary, job.checkpoint, summary, job.superseded, loop_sync)
     if is_first and content[PRIVATE]["has_nan"]:
         warn_user(f"The parameters hold NaN at step {job.checkpoint.step}. {run.advice_on_nan()}")
 
@@ -235,26 +235,26 @@ def _write_file(job: Job) -> dict[str, Any]:
     return content
 
 
-def _write_shards(job: Job, meeting: Meeting) -> dict[str, Any]:
+def _write_shards(job: Job, sync: Sync) -> dict[str, Any]:
     """Each rank writes its own. Returns the rest of the content."""
     from .._files.sharded_writer import write_own_part  # Distributed Checkpoint is slow to import
 
     with (
-        _deleted_on_failure(job.temporary, meeting),
-        meeting.all_or_none() as found_nan,
-        meeting.at_work(),
+        _deleted_on_failure(job.temporary, sync),
+        sync.all_or_none() as found_nan,
+        sync.at_work(),
         errors_naming(job.checkpoint.path, job.temporary),
     ):
-        skeleton = write_own_part(_assemble(job), job.temporary, meeting)
+        skeleton = write_own_part(_assemble(job), job.temporary, sync)
         found_nan.sent = skeleton[PRIVATE]["has_nan"]
     skeleton[PRIVATE]["has_nan"] = any(found_nan.received)
     return skeleton
 
 
-def _seal_folder(job: Job, skeleton: dict[str, Any], meeting: Meeting) -> dict[str, Any]:
+def _seal_folder(job: Job, skeleton: dict[str, Any], sync: Sync) -> dict[str, Any]:
     from .._files.sharded_writer import seal
 
-    seal(job.temporary, skeleton, meeting.ranks)
+    seal(job.temporary, skeleton, sync.ranks)
     return skeleton
 
 

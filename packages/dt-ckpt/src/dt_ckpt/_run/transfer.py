@@ -1,4 +1,4 @@
-"""Moves more bytes between ranks than a meeting should carry, with at most one piece of them on a GPU."""
+"""Moves more bytes between ranks than a sync should carry, with at most one piece of them on a GPU."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from .._common.meeting import Meeting
-from .._common.rank_errors import RankError
+from .._sync.rank_errors import RankError
+from .._sync.sync import Sync
 
 PIECE_BYTES = 16 << 20
 SMALL_BYTES = 128 << 10  # up to this much from each rank goes through the store
@@ -20,23 +20,23 @@ _HEADER = struct.Struct("<II")  # a payload's rank and length
 
 
 def broadcast(
-    meeting: Meeting, source: int, size: int, read: Callable[[int], bytes], write: Callable[[memoryview], object] | None
+    sync: Sync, source: int, size: int, read: Callable[[int], bytes], write: Callable[[memoryview], object] | None
 ) -> None:
     """Send ``size`` bytes from ``read(count)`` on rank ``source`` to ``write`` on the ranks that have one.
 
     All ranks must call. One whose disk fails still takes part to the end, and raises then.
     """
-    buffer = torch.empty(min(size, PIECE_BYTES), dtype=torch.uint8, device=_device(meeting.group))
+    buffer = torch.empty(min(size, PIECE_BYTES), dtype=torch.uint8, device=_device(sync.group))
     failure: OSError | None = None
     for start in range(0, size, PIECE_BYTES):
         piece = buffer[: size - start]
-        if meeting.rank == source and failure is None:
+        if sync.rank == source and failure is None:
             try:
                 data = bytearray(read(len(piece)).ljust(len(piece), b"\0"))  # a file that is cut fails its CRCs
                 piece.copy_(torch.frombuffer(data, dtype=torch.uint8))
             except OSError as error:
                 failure = error
-        _send(meeting, source, piece)
+        _send(sync, source, piece)
         if write is not None and failure is None:
             try:
                 write(piece.cpu().numpy().data)
@@ -52,22 +52,22 @@ def _device(group: dist.ProcessGroup) -> str:
     return "cpu" if "cpu" in device_types else device_types[0]
 
 
-def _send(meeting: Meeting, source: int, piece: torch.Tensor) -> None:
+def _send(sync: Sync, source: int, piece: torch.Tensor) -> None:
     try:
-        dist.broadcast(piece, source, meeting.group)
+        dist.broadcast(piece, source, sync.group)
     except RuntimeError as error:  # the backend names nobody
         time.sleep(0.1)  # a dying process closes its sockets first
-        if dead := meeting.peers.dead(meeting.ranks):
-            raise RankError(f"{meeting.call}: {meeting.peers.describe(dead)} died or exited.") from error
+        if dead := sync.peers.dead(sync.ranks):
+            raise RankError(f"{sync.call}: {sync.peers.describe(dead)} died or exited.") from error
         raise
 
 
 class Payloads:
-    """Gathers the other ranks' bytes on the first. They ``post``, then all ranks meet, and then all ``gather``."""
+    """Gathers the other ranks' bytes on the first. They ``post``, then all ranks sync, and then all ``gather``."""
 
-    def __init__(self, meeting: Meeting) -> None:
-        self._meeting = meeting
-        self._key = "" if meeting.is_alone else meeting.next_key("payloads")
+    def __init__(self, sync: Sync) -> None:
+        self._sync = sync
+        self._key = "" if sync.is_alone else sync.next_key("payloads")
         self._large = b""
         self._received: dict[int, bytes] = {}
 
@@ -76,8 +76,8 @@ class Payloads:
         if len(data) > SMALL_BYTES:
             self._large = data
         else:
-            payload = _HEADER.pack(self._meeting.rank, len(data)) + data
-            self._meeting.state.connection.store.append(self._key, payload)  # type: ignore[attr-defined]
+            payload = _HEADER.pack(self._sync.rank, len(data)) + data
+            self._sync.state.connection.store.append(self._key, payload)  # type: ignore[attr-defined]
         return len(self._large)
 
     def gather(self, large_sizes: list[int]) -> list[bytes]:
@@ -85,32 +85,32 @@ class Payloads:
 
         Large ones are broadcast in turn. Under nccl, a gather would take GPU buffers for each other rank.
         """
-        meeting = self._meeting
+        sync = self._sync
         if any(large_sizes):
-            with meeting.all_or_none(), meeting.at_work():
-                for rank, size in zip(meeting.ranks, large_sizes, strict=True):
+            with sync.all_or_none(), sync.at_work():
+                for rank, size in zip(sync.ranks, large_sizes, strict=True):
                     if size:
                         received = io.BytesIO()
-                        write = received.write if meeting.index == 0 else None
-                        broadcast(meeting, rank, size, io.BytesIO(self._large).read, write)
+                        write = received.write if sync.index == 0 else None
+                        broadcast(sync, rank, size, io.BytesIO(self._large).read, write)
                         self._received[rank] = received.getvalue()
-        if meeting.index > 0:
+        if sync.index > 0:
             return []
         self._take_from_store()
-        return [self._received[rank] for rank in meeting.ranks[1:]]
+        return [self._received[rank] for rank in sync.ranks[1:]]
 
     def __enter__(self) -> Payloads:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exc: object) -> None:
-        if kind is not None and self._meeting.index == 0:
+        if kind is not None and self._sync.index == 0:
             with contextlib.suppress(RuntimeError):
                 self._take_from_store()  # so that no key is left behind
 
     def _take_from_store(self) -> None:
-        if self._meeting.is_alone:
+        if self._sync.is_alone:
             return
-        store = self._meeting.state.connection.store
+        store = self._sync.state.connection.store
         if store.check([self._key]):
             payloads = io.BytesIO(store.get(self._key))
             store.delete_key(self._key)

@@ -19,9 +19,9 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from .._collectives.agreement import Fact, check_agreement, summary
 from .._common.checks import whole_number
 from .._common.conventions import note_any_world_size
-from .._common.meeting import Meeting
-from .._common.rank_errors import RankError, name_ranks
 from .._common.torch_internals import collectives_started
+from .._sync.rank_errors import RankError, name_ranks
+from .._sync.sync import Sync
 from . import tree_sum
 from .replica import Replica
 
@@ -62,8 +62,8 @@ def accumulate(
     >>> model.weight.grad
     tensor([[1.5000]])
     """
-    meeting = Meeting("accumulate", group)
-    with meeting.all_or_none() as openings:
+    sync = Sync("accumulate", group)
+    with sync.all_or_none() as openings:
         if not isinstance(microbatches, list | tuple):
             raise TypeError(
                 f"accumulate needs a list of microbatches, and got a {type(microbatches).__name__}. Pass "
@@ -71,13 +71,13 @@ def accumulate(
             )
         seed, step = whole_number("seed", seed), whole_number("step", step, 0)
         replica = Replica([model] if isinstance(model, nn.Module) else list(model))
-        digest = [seed, step, None if meeting.is_alone else replica.checksum()]
+        digest = [seed, step, None if sync.is_alone else replica.checksum()]
         openings.sent = len(microbatches), digest
     counts = [count for count, _ in openings.received]
-    if idle := [rank for rank, count in zip(meeting.ranks, counts, strict=True) if count == 0]:
+    if idle := [rank for rank, count in zip(sync.ranks, counts, strict=True) if count == 0]:
         raise ValueError(
             f"accumulate: there is no microbatch for {name_ranks(idle)}. A step needs at least as many microbatches as "
-            f"there are ranks, which is {meeting.size}."
+            f"there are ranks, which is {sync.size}."
         )
     if any(other != digest for _, other in openings.received):
         advice = (
@@ -85,7 +85,7 @@ def accumulate(
             "zero_grad() after each step."
         )
         facts = [Fact("seed", str(seed)), Fact("step", str(step)), *replica.facts()]
-        check_agreement(meeting, lambda: digest, lambda: facts, advice)
+        check_agreement(sync, lambda: digest, lambda: facts, advice)
 
     def reseed(index: int) -> None:
         _seed_globally(seed, step * (sum(counts) + 1) + index, replica.accelerators)
@@ -94,10 +94,10 @@ def accumulate(
     earlier_gradients = replica.take_gradients()
     _guard().begin(replica.parameters)
     try:
-        with meeting.all_or_none() as closings:
-            for index, microbatch in enumerate(microbatches, sum(counts[: meeting.index])):
+        with sync.all_or_none() as closings:
+            for index, microbatch in enumerate(microbatches, sum(counts[: sync.index])):
                 reseed(index)
-                with _apart_from_other_ranks(meeting):
+                with _apart_from_other_ranks(sync):
                     yield microbatch
                 tree_sum.push(subtrees, tree_sum.Subtree(index, 1, replica.take_gradients()))
                 replica.rewind_buffers(keep=index == 0)
@@ -114,28 +114,28 @@ def accumulate(
     buckets = [[number for number in bucket if number not in unused_by_all] for bucket in replica.buckets]
     replica.put_back(earlier_gradients)
     spans = [each for each, _ in closings.received]
-    for parameter, mean in tree_sum.means(subtrees, spans, replica.parameters, buckets, meeting):
+    for parameter, mean in tree_sum.means(subtrees, spans, replica.parameters, buckets, sync):
         parameter.grad = mean if parameter.grad is None else mean.add_(parameter.grad)
-    replica.share_first_buffers(meeting)
+    replica.share_first_buffers(sync)
     reseed(sum(counts))
     _guard().finish(replica.parameters)
     note_any_world_size()
 
 
 @contextlib.contextmanager
-def _apart_from_other_ranks(meeting: Meeting) -> Iterator[None]:
+def _apart_from_other_ranks(sync: Sync) -> Iterator[None]:
     """Ranks have different numbers of microbatches, so a collective would hang. The first one shows it."""
-    started = collectives_started(meeting.group)
-    if not meeting.is_alone:
-        meeting.state.working_apart_in = "the inner loop of accumulate"
+    started = collectives_started(sync.group)
+    if not sync.is_alone:
+        sync.state.working_apart_in = "the inner loop of accumulate"
     try:
         yield
     except GeneratorExit as error:
         raise _LeftEarlyError(_LEFT_EARLY) from error
     finally:
-        if not meeting.is_alone:
-            meeting.state.working_apart_in = None
-    if collectives_started(meeting.group) != started:
+        if not sync.is_alone:
+            sync.state.working_apart_in = None
+    if collectives_started(sync.group) != started:
         raise RuntimeError(
             "accumulate: the inner loop has communicated with other ranks. Remove DDP and SyncBatchNorm, and move "
             "collectives out of that loop."

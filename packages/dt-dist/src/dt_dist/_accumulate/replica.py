@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from .._collectives.agreement import Fact, check_usable, summary
 from .._collectives.broadcast import send_unchecked
-from .._common.meeting import Meeting
 from .._common.torch_internals import concatenate, copy_each, own_buffers, own_parameters
 from .._common.wire import as_bytes
+from .._sync.sync import Sync
 from .tree_sum import buckets, sum_dtype
 
 
@@ -112,10 +112,10 @@ class Replica:
             table[name] = tensor
         self._set_buffers(self._at_start)
 
-    def share_first_buffers(self, meeting: Meeting) -> None:
+    def share_first_buffers(self, sync: Sync) -> None:
         """Give all ranks the buffers as the first microbatch left them."""
-        if not meeting.is_alone:
-            send_unchecked(self._after_first, meeting.ranks[0], meeting)
+        if not sync.is_alone:
+            send_unchecked(self._after_first, sync.ranks[0], sync)
         self._set_buffers(self._after_first)
 
 

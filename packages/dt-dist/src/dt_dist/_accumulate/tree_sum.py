@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._common.meeting import Meeting
 from .._common.torch_internals import add_each, concatenate, split_like
 from .._common.wire import as_bytes, wire_device
+from .._sync.sync import Sync
 
 _BUCKET_BYTES = 4 << 20  # of gradients that travel together
 
@@ -76,18 +76,18 @@ def buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
 
 
 def means(
-    own: list[Subtree], spans: Spans, parameters: Sequence[Tensor], used: list[list[int]], meeting: Meeting
+    own: list[Subtree], spans: Spans, parameters: Sequence[Tensor], used: list[list[int]], sync: Sync
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each parameter in the ``used`` buckets, with its mean gradient."""
     count = sum(size for _, size in itertools.chain(*spans))
     for bucket in filter(None, used):
         members = [parameters[number] for number in bucket]
         length = sum(map(Tensor.numel, members))
-        rows = [_take_flat(subtree, bucket, members, padding=-length % meeting.size) for subtree in own]
-        if meeting.is_alone:
+        rows = [_take_flat(subtree, bucket, members, padding=-length % sync.size) for subtree in own]
+        if sync.is_alone:
             total = _total(Subtree(each.start, each.size, [row]) for each, row in zip(own, rows, strict=True))
         else:
-            total = _total_over_ranks(rows, spans, meeting)
+            total = _total_over_ranks(rows, spans, sync)
         # Each rank scales on the parameters' device, since a GPU rounds that step differently from a CPU.
         mean = total[:length].to(members[0].device).mul_(1 / count).to(members[0].dtype)
         for parameter, gradient in zip(members, split_like(mean, members), strict=True):
@@ -110,13 +110,13 @@ def sum_dtype(parameter: Tensor) -> torch.dtype:
     return torch.float32 if parameter.dtype == torch.float16 else parameter.dtype
 
 
-def _total_over_ranks(rows: list[Tensor], spans: Spans, meeting: Meeting) -> Tensor:
-    slices = [row.to(wire_device(meeting.group)).view(meeting.size, -1) for row in rows]
+def _total_over_ranks(rows: list[Tensor], spans: Spans, sync: Sync) -> Tensor:
+    slices = [row.to(wire_device(sync.group)).view(sync.size, -1) for row in rows]
     sent = torch.stack(slices, dim=1) if len(slices) > 1 else slices[0]  # by receiving rank, then by subtree
     received = sent.new_empty(sum(map(len, spans)), sent.shape[-1])
     sizes = [len(each) * received[0].nbytes for each in spans]
-    dist.all_to_all_single(as_bytes(received), as_bytes(sent), output_split_sizes=sizes, group=meeting.group)
+    dist.all_to_all_single(as_bytes(received), as_bytes(sent), output_split_sizes=sizes, group=sync.group)
     pairs = zip(itertools.chain(*spans), received, strict=True)
     own_slice = _total(Subtree(start, size, [row]) for (start, size), row in pairs)
-    dist.all_gather([as_bytes(each) for each in slices[0]], as_bytes(own_slice), meeting.group)
+    dist.all_gather([as_bytes(each) for each in slices[0]], as_bytes(own_slice), sync.group)
     return slices[0].flatten()

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .._common.errors import TensorMismatchError
-from .._common.meeting import Meeting
-from .._common.rank_errors import contrast, name_ranks
+from .._sync.rank_errors import contrast, name_ranks
+from .._sync.sync import Sync
 
 Tensors = torch.nn.Module | Tensor | Mapping[str, Tensor] | Iterable[Tensor]
 
@@ -71,49 +71,47 @@ def check_usable(call: str, names: Sequence[str | int], tensors: list[Tensor], *
             raise ValueError(f"{call}: {label(name)} is an expanded view, which cannot be written to. Clone it.")
 
 
-def check_source(meeting: Meeting, src: int) -> int:
+def check_source(sync: Sync, src: int) -> int:
     """``src`` as a plain int, if it is a member."""
-    if src not in meeting.ranks:
-        raise ValueError(f"{meeting.call}: src={src!r}, but the group has {name_ranks(meeting.ranks)}.")
+    if src not in sync.ranks:
+        raise ValueError(f"{sync.call}: src={src!r}, but the group has {name_ranks(sync.ranks)}.")
     return int(src)
 
 
-def check_agreement(
-    meeting: Meeting, digest: Callable[[], object], facts: Callable[[], list[Fact]], advice: str
-) -> None:
+def check_agreement(sync: Sync, digest: Callable[[], object], facts: Callable[[], list[Fact]], advice: str) -> None:
     """Compare the ranks' short ``digest()``. Only if they differ, name the first of the ``facts()`` that does."""
-    if _all_equal(meeting, digest):
+    if _all_equal(sync, digest):
         return
     own_facts = facts()
-    index = _first_difference(meeting, own_facts)
+    index = _first_difference(sync, own_facts)
     own_fact = own_facts[index] if index < len(own_facts) else Fact("", "missing")
-    by_rank = {rank: Fact(*fact) for rank, fact in meeting.exchange(lambda: own_fact).items()}
+    by_rank = {rank: Fact(*fact) for rank, fact in sync.exchange(lambda: own_fact).items()}
     if all(fact.subject == own_fact.subject for fact in by_rank.values()):
         subject = own_fact.subject
         values = {rank: fact.value for rank, fact in by_rank.items()}
     else:
         subject = "the next tensor"
         values = {rank: f"{fact.subject} {fact.value}" for rank, fact in by_rank.items()}
-    raise TensorMismatchError(f"{meeting.call}: {subject} is {contrast(values)}.\n{advice}")
+    raise TensorMismatchError(f"{sync.call}: {subject} is {contrast(values)}.\n{advice}")
 
 
-def _first_difference(meeting: Meeting, facts: list[Fact]) -> int:
+def _first_difference(sync: Sync, facts: list[Fact]) -> int:
     """A binary search over checksums of the first so many facts. All the facts could be megabytes."""
 
     def checksum(count: int) -> int:
         return zlib.crc32(repr(facts[:count]).encode())
 
     equal_count = 0
-    unequal_count = max(meeting.exchange(lambda: len(facts)).values())
+    unequal_count = max(sync.exchange(lambda: len(facts)).values())
     while unequal_count - equal_count > 1:
         middle = (equal_count + unequal_count) // 2
-        if _all_equal(meeting, functools.partial(checksum, middle)):
+        if _all_equal(sync, functools.partial(checksum, middle)):
             equal_count = middle
         else:
             unequal_count = middle
     return equal_count
 
 
-def _all_equal(meeting: Meeting, digest: Callable[[], object]) -> bool:
-    digests = meeting.exchange(digest)
-    return all(value == digests[meeting.rank] for value in digests.values())
+def _all_equal(sync: Sync, digest: Callable[[], object]) -> bool:
+    digests = sync.exchange(digest)
+    return all(value == digests[sync.rank] for value in digests.values())

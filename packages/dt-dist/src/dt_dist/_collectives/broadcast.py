@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._common.meeting import Meeting
 from .._common.torch_internals import copy_each
 from .._common.wire import as_bytes, pieces, travels_as_it_is, wire_device
+from .._sync.sync import Sync
 from .agreement import Fact, Tensors, check_agreement, check_source, check_usable, label, named, summary
 
 _SMALL_BYTES = 600 << 10  # below this, a message of its own costs more than two copies
@@ -43,16 +43,16 @@ def broadcast_tensors(tensors_or_module: Tensors, src: int = 0, *, group: dist.P
     Any dtype, strides and device will do. If count, names, shapes or dtypes differ between ranks, all of them raise
     ``TensorMismatchError`` and nothing is written.
     """
-    meeting = Meeting("broadcast_tensors", group)
+    sync = Sync("broadcast_tensors", group)
     names: Sequence[str | int] = ()
     tensors: list[Tensor] = []
     batches: list[Batch] = []
 
     def digest() -> list[int]:
         nonlocal src, names, tensors, batches
-        src = check_source(meeting, src)
+        src = check_source(sync, src)
         names, tensors = named(tensors_or_module, buffers=True)
-        check_usable(meeting.call, names, tensors, written=meeting.rank != src)
+        check_usable(sync.call, names, tensors, written=sync.rank != src)
         batches, batch_numbers = _in_batches(tensors)
         kinds = [(batch[0].dtype, batch[0].shape) for batch in batches]
         # hash() of a tuple of ints is the same in every process, and much faster than a checksum of its text.
@@ -63,16 +63,16 @@ def broadcast_tensors(tensors_or_module: Tensors, src: int = 0, *, group: dist.P
         return [Fact("src", str(src)), Fact("the number of tensors", str(len(tensors))), *each]
 
     check_agreement(
-        meeting, digest, facts, "Pass the same tensors in the same order: build the model alike on every rank."
+        sync, digest, facts, "Pass the same tensors in the same order: build the model alike on every rank."
     )
-    if not meeting.is_alone:
+    if not sync.is_alone:
         with torch.inference_mode():  # may write to parameters and to inference tensors alike
-            _Transfer(meeting, src).run(batches)
+            _Transfer(sync, src).run(batches)
 
 
-def send_unchecked(tensors: list[Tensor], src: int, meeting: Meeting) -> None:
+def send_unchecked(tensors: list[Tensor], src: int, sync: Sync) -> None:
     """The transfer alone, for a caller that knows the ranks' tensors to be alike."""
-    _Transfer(meeting, src).run(_in_batches(tensors)[0])
+    _Transfer(sync, src).run(_in_batches(tensors)[0])
 
 
 def _in_batches(tensors: list[Tensor]) -> tuple[list[Batch], list[int]]:
@@ -96,11 +96,11 @@ class _Transfer:
     A *packet* is one message that holds several batches, copied into a staging buffer.
     """
 
-    def __init__(self, meeting: Meeting, src: int) -> None:
-        self._group = meeting.group
+    def __init__(self, sync: Sync, src: int) -> None:
+        self._group = sync.group
         self._src = src
-        self._is_sender = meeting.rank == src
-        self._device = wire_device(meeting.group)
+        self._is_sender = sync.rank == src
+        self._device = wire_device(sync.group)
         self._in_flight: collections.deque[_Message] = collections.deque()
         self._buffers: collections.deque[Tensor] = collections.deque()
 

@@ -10,22 +10,22 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import torch.distributed as dist
 
-from .._common import patience
 from .._common import rank as _rank
-from .._common.meeting import Meeting
+from .._sync import timeouts
+from .._sync.sync import Sync
 from .objects import broadcast_pickle, dumps
 
 T = TypeVar("T")
 
 
-def _leaders(meeting: Meeting, local: bool) -> dict[int, int]:
+def _leaders(sync: Sync, local: bool) -> dict[int, int]:
     """Each rank's leader."""
-    places = meeting.exchange(lambda: (socket.gethostname(), _rank.local_rank()) if local else None)
+    places = sync.exchange(lambda: (socket.gethostname(), _rank.local_rank()) if local else None)
     leaders: dict[int, int] = {}
     leader_by_host: dict[str, int] = {}
     for rank, place in places.items():
         if place is None:
-            return dict.fromkeys(meeting.ranks, meeting.ranks[0])
+            return dict.fromkeys(sync.ranks, sync.ranks[0])
         host, local_rank = place
         if local_rank == 0 or host not in leader_by_host:  # two torchrun agents on one host are two nodes
             leader_by_host[host] = rank
@@ -34,26 +34,26 @@ def _leaders(meeting: Meeting, local: bool) -> dict[int, int]:
 
 
 @contextlib.contextmanager
-def _working_apart(meeting: Meeting) -> Iterator[None]:
+def _working_apart(sync: Sync) -> Iterator[None]:
     """Mark this rank as working, with a heartbeat that the waiting ranks can hear."""
-    if meeting.is_alone:
+    if sync.is_alone:
         yield
         return
-    meeting.state.working_apart_in = meeting.call
+    sync.state.working_apart_in = sync.call
     try:
-        with meeting.at_work():
+        with sync.at_work():
             yield
     finally:
-        meeting.state.working_apart_in = None
+        sync.state.working_apart_in = None
 
 
-def _extend_timeout(meeting: Meeting) -> None:
+def _extend_timeout(sync: Sync) -> None:
     """The user's work may hold the GIL from its start, before the first heartbeat."""
-    meeting.timeout = max(meeting.timeout, patience.LEAST_SILENCE)
+    sync.timeout = max(sync.timeout, timeouts.LEAST_SILENCE)
 
 
-def _wait(meeting: Meeting) -> None:
-    meeting.exchange(lambda: None)
+def _wait(sync: Sync) -> None:
+    sync.exchange(lambda: None)
 
 
 def _raise(error: BaseException) -> NoReturn:
@@ -68,27 +68,27 @@ def run_on_main(fn: Callable[..., T], *args: Any, local: bool = False, group: di
     >>> run_on_main(sum, [1, 2])
     3
     """
-    meeting = Meeting("run_on_main", group)
-    if meeting.is_alone:
+    sync = Sync("run_on_main", group)
+    if sync.is_alone:
         return fn(*args)
-    leaders = _leaders(meeting, local)
-    own_leader = leaders[meeting.rank]
-    _extend_timeout(meeting)
+    leaders = _leaders(sync, local)
+    own_leader = leaders[sync.rank]
+    _extend_timeout(sync)
     result: object = None
     pickled = b""
 
     def work() -> int:
         nonlocal result, pickled
-        if meeting.rank == own_leader:
-            with _working_apart(meeting):
+        if sync.rank == own_leader:
+            with _working_apart(sync):
                 result = fn(*args)
                 pickled = dumps(result)
         return len(pickled)
 
-    sizes = meeting.exchange(work)
+    sizes = sync.exchange(work)
     for leader in sorted(set(leaders.values())):
-        received = broadcast_pickle(pickled, sizes[leader], leader, meeting)
-        if leader == own_leader and meeting.rank != own_leader:
+        received = broadcast_pickle(pickled, sizes[leader], leader, sync)
+        if leader == own_leader and sync.rank != own_leader:
             result = received
     return cast(T, result)
 
@@ -99,17 +99,17 @@ def main_first(local: bool = False, *, group: dist.ProcessGroup | None = None) -
 
     Ranks leave together. They wait beyond the group's timeout, and raise if the block fails on any of them.
     """
-    meeting = Meeting("main_first", group)
-    is_leader = _leaders(meeting, local)[meeting.rank] == meeting.rank
-    _extend_timeout(meeting)
-    # The ranks meet twice: when the leaders have done the block, and when the others have.
+    sync = Sync("main_first", group)
+    is_leader = _leaders(sync, local)[sync.rank] == sync.rank
+    _extend_timeout(sync)
+    # The ranks sync twice: when the leaders have done the block, and when the others have.
     if not is_leader:
-        _wait(meeting)
+        _wait(sync)
     try:
-        with _working_apart(meeting):
+        with _working_apart(sync):
             yield
     except BaseException as error:
-        meeting.exchange(functools.partial(_raise, error))  # raises here and on the other ranks
-    _wait(meeting)
+        sync.exchange(functools.partial(_raise, error))  # raises here and on the other ranks
+    _wait(sync)
     if is_leader:
-        _wait(meeting)
+        _wait(sync)

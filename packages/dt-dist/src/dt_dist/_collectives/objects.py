@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._common.meeting import Meeting
-from .._common.rank_errors import RankError, contrast
 from .._common.wire import wire_device
+from .._sync.rank_errors import RankError, contrast
+from .._sync.sync import Sync
 from .agreement import check_source
 from .tensors import gather_bytes
 
@@ -46,21 +46,21 @@ def dumps(obj: object) -> bytes:
     return buffer.getvalue()
 
 
-def _tensor(data: bytes, meeting: Meeting) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(wire_device(meeting.group, prefer_cpu=True))
+def _tensor(data: bytes, sync: Sync) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(wire_device(sync.group, prefer_cpu=True))
 
 
 def _loads(data: Tensor) -> Any:
     return pickle.loads(data.cpu().numpy().data)
 
 
-def broadcast_pickle(data: bytes, size: int, src: int, meeting: Meeting) -> object:
+def broadcast_pickle(data: bytes, size: int, src: int, sync: Sync) -> object:
     """Broadcast ``src``'s pickle, whose size all ranks know. Returns the object on the other ranks."""
-    if meeting.rank == src:
-        dist.broadcast(_tensor(data, meeting), src, meeting.group)
+    if sync.rank == src:
+        dist.broadcast(_tensor(data, sync), src, sync.group)
         return None
-    buffer = torch.empty(size, dtype=torch.uint8, device=wire_device(meeting.group, prefer_cpu=True))
-    dist.broadcast(buffer, src, meeting.group)
+    buffer = torch.empty(size, dtype=torch.uint8, device=wire_device(sync.group, prefer_cpu=True))
+    dist.broadcast(buffer, src, sync.group)
     return _loads(buffer)
 
 
@@ -70,30 +70,30 @@ def broadcast_object(obj: T, src: int = 0, *, group: dist.ProcessGroup | None = 
     >>> broadcast_object({"run": 7})
     {'run': 7}
     """
-    meeting = Meeting("broadcast_object", group)
+    sync = Sync("broadcast_object", group)
     data = b""
 
     def prepare() -> _Announcement:
         nonlocal src, data
-        src = check_source(meeting, src)
-        if meeting.rank == src and not meeting.is_alone:
+        src = check_source(sync, src)
+        if sync.rank == src and not sync.is_alone:
             data = dumps(obj)
         return _Announcement(src, len(data))
 
-    announcements = {rank: _Announcement(*fields) for rank, fields in meeting.exchange(prepare).items()}
+    announcements = {rank: _Announcement(*fields) for rank, fields in sync.exchange(prepare).items()}
     sources = {rank: announcement.src for rank, announcement in announcements.items()}
     if any(source != src for source in sources.values()):
         raise RankError(f"broadcast_object: src is {contrast(sources)}.")
-    if meeting.is_alone:
+    if sync.is_alone:
         return obj
-    received = broadcast_pickle(data, announcements[src].size, src, meeting)
-    return obj if meeting.rank == src else cast(T, received)
+    received = broadcast_pickle(data, announcements[src].size, src, sync)
+    return obj if sync.rank == src else cast(T, received)
 
 
 def all_gather_object(obj: T, *, group: dist.ProcessGroup | None = None) -> list[T]:
     """Every rank's object, by rank. All ranks must call."""
-    meeting = Meeting("all_gather_object", group)
-    if meeting.is_alone:
+    sync = Sync("all_gather_object", group)
+    if sync.is_alone:
         return [obj]
     data = b""
 
@@ -102,6 +102,6 @@ def all_gather_object(obj: T, *, group: dist.ProcessGroup | None = None) -> list
         data = dumps(obj)
         return len(data)
 
-    sizes = meeting.exchange(prepare)
-    parts = gather_bytes(_tensor(data, meeting), [sizes[rank] for rank in meeting.ranks], meeting)
+    sizes = sync.exchange(prepare)
+    parts = gather_bytes(_tensor(data, sync), [sizes[rank] for rank in sync.ranks], sync)
     return [_loads(part) for part in parts]

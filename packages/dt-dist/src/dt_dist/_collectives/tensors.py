@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._common.durations import Duration, seconds
-from .._common.meeting import Meeting
 from .._common.wire import as_bytes, pieces, staged, wire_device
+from .._sync.sync import Sync
 from .agreement import Fact, Tensors, check_agreement, check_usable, label, named, summary
 
 _TORCH_OPS = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX", "prod": "PRODUCT"}
@@ -27,10 +27,10 @@ def barrier(*, timeout: Duration | None = None, group: dist.ProcessGroup | None 
     Raises:
         RankError: Names the ranks and hosts that did not arrive. The group stays usable.
     """
-    meeting = Meeting("barrier", group)
+    sync = Sync("barrier", group)
     if timeout is not None:
-        meeting.timeout = seconds("timeout", timeout)
-    meeting.exchange(lambda: None)
+        sync.timeout = seconds("timeout", timeout)
+    sync.exchange(lambda: None)
 
 
 def all_reduce(
@@ -47,12 +47,12 @@ def all_reduce(
     >>> all_reduce(torch.tensor([1.0, 2.0]), "mean")
     tensor([1., 2.])
     """
-    meeting = Meeting("all_reduce", group)
+    sync = Sync("all_reduce", group)
     name = str(getattr(op, "name", op)).lower()
     name = _OTHER_NAMES.get(name, name)
 
     def facts() -> list[Fact]:
-        check_usable(meeting.call, [0], [tensor], written=True)
+        check_usable(sync.call, [0], [tensor], written=True)
         if name not in _TORCH_OPS:
             raise ValueError(f"all_reduce: op must be one of {', '.join(_TORCH_OPS)}, got {op!r}.")
         if name == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
@@ -62,28 +62,28 @@ def all_reduce(
         return [Fact("op", name), Fact("the tensor", summary(tensor))]
 
     if check:
-        check_agreement(meeting, facts, facts, "Pass the same shape, dtype and op on every rank.")
+        check_agreement(sync, facts, facts, "Pass the same shape, dtype and op on every rank.")
     else:
         facts()  # for its checks of this rank's arguments
-    if not meeting.is_alone and tensor.numel():
+    if not sync.is_alone and tensor.numel():
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             for piece in pieces(tensor.detach()):
-                _reduce(piece, name, meeting)
+                _reduce(piece, name, sync)
     return tensor
 
 
-def _reduce(piece: Tensor, op: str, meeting: Meeting) -> None:
+def _reduce(piece: Tensor, op: str, sync: Sync) -> None:
     if piece.dtype == torch.bool:  # a sum would leave bytes above 1
         op = "max" if op in ("sum", "max") else "min"
-    work = _as_reducible(staged(piece, wire_device(meeting.group)), op)
+    work = _as_reducible(staged(piece, wire_device(sync.group)), op)
     # Whether a backend's min or max keeps a NaN depends on which rank had it, so NaNs travel apart.
     is_nan = work.isnan().to(torch.uint8) if op in ("min", "max") and work.is_floating_point() else None
-    dist.all_reduce(work, getattr(dist.ReduceOp, _TORCH_OPS[op]), meeting.group)
+    dist.all_reduce(work, getattr(dist.ReduceOp, _TORCH_OPS[op]), sync.group)
     if is_nan is not None:
-        dist.all_reduce(is_nan, dist.ReduceOp.MAX, meeting.group)
+        dist.all_reduce(is_nan, dist.ReduceOp.MAX, sync.group)
         work.masked_fill_(is_nan.bool(), torch.nan)
     if op == "mean":
-        work.div_(meeting.size)
+        work.div_(sync.size)
     if piece.dtype == torch.uint64:
         work = _flip_sign_bit_for_order(work, op).view(torch.uint64)
     if work is not piece:
@@ -111,33 +111,33 @@ def all_gather(tensor: Tensor, *, check: bool = True, group: dist.ProcessGroup |
 
     Lengths may differ, and a 0-d tensor counts as one row. ``check=False`` skips comparing dtypes and row shapes.
     """
-    meeting = Meeting("all_gather", group)
+    sync = Sync("all_gather", group)
 
     def facts() -> list[Fact]:
-        check_usable(meeting.call, [0], [tensor], written=False)
+        check_usable(sync.call, [0], [tensor], written=False)
         return [Fact("the tensor", summary(tensor, any_length=True))]
 
     if check:
-        check_agreement(meeting, facts, facts, "Only dimension 0 may differ between ranks.")
+        check_agreement(sync, facts, facts, "Only dimension 0 may differ between ranks.")
     rows: Tensor = torch.atleast_1d(tensor.detach())
-    if meeting.is_alone:
+    if sync.is_alone:
         return rows.clone(memory_format=torch.contiguous_format)
-    device = wire_device(meeting.group)
+    device = wire_device(sync.group)
     data = as_bytes(staged(rows, device))
     own_sizes = torch.tensor([len(rows), len(data)], device=device)
-    sizes = [torch.empty_like(own_sizes) for _ in meeting.ranks]
-    dist.all_gather(sizes, own_sizes, meeting.group)
+    sizes = [torch.empty_like(own_sizes) for _ in sync.ranks]
+    dist.all_gather(sizes, own_sizes, sync.group)
     lengths, byte_counts = torch.stack(sizes).T.tolist()
     joined = torch.empty((sum(lengths), *rows.shape[1:]), dtype=rows.dtype, device=device)
-    torch.cat(gather_bytes(data, byte_counts, meeting), out=as_bytes(joined))
+    torch.cat(gather_bytes(data, byte_counts, sync), out=as_bytes(joined))
     return joined.to(tensor.device)
 
 
-def gather_bytes(data: Tensor, sizes: Sequence[int], meeting: Meeting) -> list[Tensor]:
+def gather_bytes(data: Tensor, sizes: Sequence[int], sync: Sync) -> list[Tensor]:
     """Every rank's uint8 vector, given their sizes. Backends gather equal sizes only, so they travel padded."""
     parts = [data.new_empty(max(sizes)) for _ in sizes]
     if max(sizes):
-        dist.all_gather(parts, torch.nn.functional.pad(data, (0, max(sizes) - len(data))), meeting.group)
+        dist.all_gather(parts, torch.nn.functional.pad(data, (0, max(sizes) - len(data))), sync.group)
     return [part[:size] for part, size in zip(parts, sizes, strict=True)]
 
 
@@ -147,12 +147,12 @@ def check_in_sync(tensors_or_module: Tensors, *, group: dist.ProcessGroup | None
     Of a module, the parameters are compared: buffers such as BatchNorm's differ under DDP by design. To include them,
     pass ``module.state_dict()``.
     """
-    meeting = Meeting("check_in_sync", group)
+    sync = Sync("check_in_sync", group)
     facts: list[Fact] = []
 
     def digest() -> str:
         names, tensors = named(tensors_or_module, buffers=False)
-        check_usable(meeting.call, names, tensors, written=False)
+        check_usable(sync.call, names, tensors, written=False)
         facts.append(Fact("the number of tensors", str(len(tensors))))
         for name, tensor in zip(names, tensors, strict=True):
             content = hashlib.sha256()
@@ -162,5 +162,5 @@ def check_in_sync(tensors_or_module: Tensors, *, group: dist.ProcessGroup | None
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     check_agreement(
-        meeting, digest, lambda: facts, "Look for an update, or a random draw, that is not the same on every rank."
+        sync, digest, lambda: facts, "Look for an update, or a random draw, that is not the same on every rank."
     )

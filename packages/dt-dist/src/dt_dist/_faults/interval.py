@@ -9,7 +9,7 @@ import time
 import torch.distributed as dist
 
 from .._common.durations import Duration, seconds
-from .._common.meeting import Meeting
+from .._sync.sync import Sync
 from .same_call import POLL_SECONDS, SameCall
 
 _POLLS_PER_PERIOD = 200  # the first rank waits for the others' next poll, so for 0.5% of a period at most
@@ -36,9 +36,9 @@ class Interval:
     def __enter__(self) -> Interval:
         if self._undo is not None:
             raise RuntimeError("This Interval is already in use. Make a new one for a nested block.")
-        meeting = Meeting("Interval", self._group)
-        self._has_the_clock = meeting.index == 0
-        self._same_call = None if meeting.is_alone else SameCall(meeting, "agree on a step", repeats=True)
+        sync = Sync("Interval", self._group)
+        self._has_the_clock = sync.index == 0
+        self._same_call = None if sync.is_alone else SameCall(sync, "agree on a step", repeats=True)
         self._undo = contextlib.ExitStack()
         if self._same_call is not None:
             poll_seconds = min(max(self._period / _POLLS_PER_PERIOD, _SHORTEST_POLL_SECONDS), POLL_SECONDS)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from .._common.conventions import SAVING_THREAD, note_preemption
 from .._common.durations import Duration, seconds
-from .._common.meeting import Meeting
+from .._sync.sync import Sync
 from .same_call import SameCall
 from .shield import shield_workers
 
@@ -49,7 +49,8 @@ class Preemption:
     Args:
         signals: The default is SIGTERM and SIGUSR1. The old handlers come back afterwards; after a stop, only
             once a background save of dt_ckpt has ended.
-        time_limit: Also stop once this long has passed since the object was made.
+        time_limit: Also stop once this long has passed since the object was made. Outside the main thread, which
+            alone gets signals, only this works.
         group: The default is all ranks.
 
     >>> with Preemption(time_limit=3600) as preemption:
@@ -72,7 +73,9 @@ class Preemption:
     def __enter__(self) -> Preemption:
         if self._undo is not None:
             raise RuntimeError("This Preemption is already in use. Make a new one for a nested block.")
-        meeting = Meeting("Preemption", self._group)
+        if threading.current_thread() is not threading.main_thread() and self._deadline == math.inf:
+            raise ValueError("Only the main thread gets signals, so in this thread Preemption needs a time_limit.")
+        sync = Sync("Preemption", self._group)
         self._pid = os.getpid()
         self._signalled = False
         self._has_stopped = False
@@ -80,10 +83,10 @@ class Preemption:
         with contextlib.ExitStack() as undo:
             undo.enter_context(shield_workers())
             self._old_handlers: dict[signal.Signals, Any] = {}
-            for number in self._signals:
+            for number in self._signals if threading.current_thread() is threading.main_thread() else ():
                 self._old_handlers[number] = signal.signal(number, self._handle) or signal.SIG_DFL
                 undo.callback(signal.signal, number, self._old_handlers[number])
-            self._same_call = None if meeting.is_alone else SameCall(meeting, "stop", repeats=False)
+            self._same_call = None if sync.is_alone else SameCall(sync, "stop", repeats=False)
             if self._same_call is not None:
                 undo.enter_context(self._same_call.watching(self._stop_is_wanted))
             self._undo = undo.pop_all()

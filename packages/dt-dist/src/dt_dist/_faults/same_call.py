@@ -13,10 +13,10 @@ from typing import TypedDict
 
 import torch.distributed as dist
 
-from .._common.meeting import Meeting
-from .._common.patience import Patience
-from .._common.rank_errors import RankError
-from .._common.rounds import Round
+from .._sync.rank_errors import RankError
+from .._sync.rounds import Round
+from .._sync.sync import Sync
+from .._sync.timeouts import Deadline
 
 POLL_SECONDS = 0.25
 
@@ -30,21 +30,21 @@ class SameCall:
     """For a group of several ranks.
 
     Args:
-        meeting: The ranks.
+        sync: The ranks.
         purpose: Ends "the request to", in errors.
         repeats: Whether there can be more than one request.
     """
 
-    def __init__(self, meeting: Meeting, purpose: str, *, repeats: bool) -> None:
+    def __init__(self, sync: Sync, purpose: str, *, repeats: bool) -> None:
         self.chosen_calls: set[int] = set()
-        self._meeting = meeting
+        self._sync = sync
         self._purpose = purpose
         self._repeats = repeats
         self._calls = 0
         self._failure: RankError | None = None
         self._lock = threading.Lock()  # held while the count must stay still
-        self._key = meeting.next_key(meeting.call.lower())
-        self._connection = meeting.state.connection.for_a_thread()
+        self._key = sync.next_key(sync.call.lower())
+        self._connection = sync.state.connection.for_a_thread()
         self._requests = 0  # that this rank has answered
 
     @contextlib.contextmanager
@@ -59,7 +59,7 @@ class SameCall:
                     if is_wanted() or self._connection.store.check([self._request_key(number)]):
                         self._agree(number)
 
-        thread = threading.Thread(target=watch, name=f"dt-{self._meeting.call.lower()}", daemon=True)
+        thread = threading.Thread(target=watch, name=f"dt-{self._sync.call.lower()}", daemon=True)
         thread.start()
         try:
             yield
@@ -87,12 +87,12 @@ class SameCall:
         return f"{self._key}/{number}"
 
     def _round(self, number: int) -> Round[int, _Decision]:
-        meeting = self._meeting
-        return Round(self._connection, self._request_key(number), meeting.rank, meeting.ranks, self._decide)
+        sync = self._sync
+        return Round(self._connection, self._request_key(number), sync.rank, sync.ranks, self._decide)
 
     def _decide(self, calls_by_rank: dict[int, int]) -> _Decision:
-        if missing := set(self._meeting.ranks) - calls_by_rank.keys():
-            peers = self._meeting.peers
+        if missing := set(self._sync.ranks) - calls_by_rank.keys():
+            peers = self._sync.peers
             dead = peers.dead(missing)  # if one has died, the others may only be slow
             return _Decision(error=f"{peers.describe(dead or missing)} did not answer the request to {self._purpose}.")
         return _Decision(call=max(calls_by_rank.values()) + 1)
@@ -103,17 +103,17 @@ class SameCall:
             if number != self._requests or not self._takes_requests():
                 return
             self._requests += 1
-            meeting, store_round = self._meeting, self._round(number)
-            patience = Patience(meeting.call, meeting.state, meeting.timeout, store_round)
+            sync, store_round = self._sync, self._round(number)
+            deadline = Deadline(sync.call, sync.state, sync.timeout, store_round)
             try:
                 self._connection.store.set(self._request_key(number), "1")
                 store_round.arrive(self._calls)
-                decision = store_round.wait(patience.is_over)
-            except RuntimeError:
-                self._failure = meeting.store_lost()
+                decision = store_round.wait(deadline.is_over)
+            except RuntimeError as error:
+                self._failure = sync.store_lost(error)
                 return
             if "error" in decision:
-                self._failure = RankError(f"{meeting.call}: {decision['error']}")
+                self._failure = RankError(f"{sync.call}: {decision['error']}")
             else:
                 self.chosen_calls.add(decision["call"])
             self._leave(store_round, number)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
 import functools
 import itertools
@@ -19,11 +18,11 @@ from typing import NamedTuple, TypedDict
 import torch.distributed as dist
 
 from .._common.durations import Duration, seconds
-from .._common.meeting import Meeting
-from .._common.rank_errors import name_ranks
-from .._common.rounds import Round
-from .._common.store import Connection
 from .._common.torch_internals import collectives_started
+from .._sync.rank_errors import name_ranks
+from .._sync.rounds import Round
+from .._sync.store import Connection, set_request_timeout
+from .._sync.sync import ROUNDS, Sync
 
 _ANSWER_SECONDS = 3.0  # how long the ranks' threads get to post their stacks
 
@@ -64,13 +63,14 @@ class Watchdog:
         self._ticked = time.monotonic()
 
     def __enter__(self) -> Watchdog:
-        self._meeting = Meeting("Watchdog", self._group)
+        self._sync = Sync("Watchdog", self._group)
         self._connection: Connection | None = None
         self._key = ""
-        if not self._meeting.is_alone:
-            self._key = self._meeting.next_key("watchdog")
-            self._connection = self._meeting.state.connection.for_a_thread()
-            self._peers = self._meeting.peers.for_a_thread()
+        if not self._sync.is_alone:
+            self._key = self._sync.next_key("watchdog")
+            self._connection = self._sync.state.connection.for_a_thread()
+            set_request_timeout(self._connection, _ANSWER_SECONDS)
+            self._peers = self._sync.peers.for_a_thread()
         self._watched_thread = threading.get_ident()
         self._ticked = time.monotonic()
         self._done = threading.Event()
@@ -115,13 +115,12 @@ class Watchdog:
         try:
             return self._connection is not None and self._connection.store.check([request_key])
         except RuntimeError:
-            self._connection = None
             return False
 
     def _own_status(self) -> _Status:
         frame = sys._current_frames().get(self._watched_thread)
-        meeting = self._meeting
-        collectives = 0 if meeting.is_alone else meeting.state.keys_used["meeting"] + collectives_started(meeting.group)
+        sync = self._sync
+        collectives = 0 if sync.is_alone else sync.state.keys_used[ROUNDS] + collectives_started(sync.group)
         return _Status(
             host=socket.gethostname(),
             progress=_Progress(collectives, self._ticks, _inside_torch_distributed(frame)),
@@ -131,21 +130,23 @@ class Watchdog:
 
     def _report(self, request_key: str) -> str:
         """Ask all ranks for their status. With no store to ask through, report on this rank alone."""
-        meeting = self._meeting
-        status = self._own_status()
+        sync = self._sync
+        status, cause = self._own_status(), None
         if (connection := self._connection) is not None:
-            with contextlib.suppress(RuntimeError):
+            try:
                 connection.store.set(request_key, "1")
-                explain = functools.partial(_explain, ranks=meeting.ranks, describe=self._peers.describe)
-                store_round: Round[_Status, str] = Round(connection, request_key, meeting.rank, meeting.ranks, explain)
+                explain = functools.partial(_explain, ranks=sync.ranks, describe=self._peers.describe)
+                store_round: Round[_Status, str] = Round(connection, request_key, sync.rank, sync.ranks, explain)
                 store_round.arrive(status)
                 report = store_round.wait(lambda waited: waited > _ANSWER_SECONDS)
                 if store_round.leave():
                     connection.store.delete_key(request_key)
                 return report
-        report = _explain({meeting.rank: status}, [meeting.rank], name_ranks)
-        if not meeting.is_alone:
-            return f"{meeting.store_lost()}\n{report}"
+            except RuntimeError as error:
+                cause = error
+        report = _explain({sync.rank: status}, [sync.rank], name_ranks)
+        if not sync.is_alone:
+            return f"{sync.store_lost(cause)}\n{report}"
         return report
 
 

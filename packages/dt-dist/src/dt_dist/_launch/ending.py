@@ -15,8 +15,8 @@ import time
 import torch
 import torch.distributed as dist
 
-from .._common.store import start_thread
 from .._common.torch_internals import live_groups
+from .._sync.requests import start_thread
 
 _TEARDOWN_SECONDS = 5
 _ORPHAN_SECONDS = 30  # between SIGTERM and the end, as torchrun itself allows

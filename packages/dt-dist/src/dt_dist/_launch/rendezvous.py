@@ -21,8 +21,9 @@ import torch
 import torch.distributed as dist
 
 from .._common.rank import Place
-from .._common.rank_errors import RankError, name_ranks
-from .._common.store import polling
+from .._sync.rank_errors import RankError, name_ranks
+from .._sync.store import polling
+from .._sync.timeouts import give_up_after
 from .launchers import Address
 
 
@@ -97,6 +98,7 @@ def _connect(address: Address, place: Place, timeout: float) -> dist.Store:
 def _call_roll(store: dist.Store, place: Place, timeout: float) -> str:
     prefix = secrets.token_hex(8)
     missing = set(range(1, place.world_size))
+    give_up = give_up_after(timeout, "init", lambda: name_ranks(missing))
     for waited in polling():
         for rank in sorted(missing):
             if store.check([f"dt/{prefix}/here/{rank}"]):
@@ -106,7 +108,7 @@ def _call_roll(store: dist.Store, place: Place, timeout: float) -> str:
                 store.set(f"dt/reply/{name}", prefix)
         if not missing:
             break
-        if waited > timeout:
+        if give_up(waited):
             raise RankError(f"init: {name_ranks(missing)} of {place.world_size} did not start within {timeout:g} s.")
     return prefix
 
@@ -114,10 +116,11 @@ def _call_roll(store: dist.Store, place: Place, timeout: float) -> str:
 def _answer_roll(store: dist.Store, place: Place, timeout: float) -> str:
     name = secrets.token_hex(8)
     store.set(f"dt/hello/{place.rank}", name)
+    give_up = give_up_after(timeout, "init", lambda: "rank 0")
     for waited in polling():
         if store.check([f"dt/reply/{name}"]):
             break
-        if waited > timeout:
+        if give_up(waited):
             raise RankError(
                 f"init: rank 0 did not answer rank {place.rank} within {timeout:g} s. Check that it started, "
                 "that no two processes have the same rank, and that no other job uses the same MASTER_PORT."

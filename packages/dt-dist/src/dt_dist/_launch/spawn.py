@@ -23,8 +23,8 @@ import torch
 from .._collectives.objects import dumps
 from .._common.checks import whole_number
 from .._common.durations import Duration, seconds
-from .._common.rank_errors import RankError, name_ranks
 from .._faults.preemption import DEFAULT_SIGNALS
+from .._sync.rank_errors import RankError, name_ranks
 from . import world as _world
 from .rendezvous import serve_on_loopback
 

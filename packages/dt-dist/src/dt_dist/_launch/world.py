@@ -15,10 +15,10 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
-from .._common import groups as _groups
 from .._common import rank as _rank
 from .._common.durations import Duration, seconds
 from .._common.wire import backends
+from .._sync import groups as _groups
 from . import ending as _ending
 from . import launchers as _launchers
 from . import rendezvous as _rendezvous
@@ -91,7 +91,8 @@ def start(backend: str | None, timeout_seconds: float, env: Mapping[str, str]) -
             rank=place.rank,
             world_size=place.world_size,
             timeout=timedelta(seconds=timeout_seconds),
-            device_id=gpu if device_type == "cuda" else None,  # without it, torch's barrier warns
+            # Without it, torch's barrier warns. With it, torch 2.7.0 uses a mode of NCCL that can hang.
+            device_id=gpu if device_type == "cuda" and not torch.__version__.startswith("2.7.0") else None,
         )
     _groups.state_of(dist, cast(dist.ProcessGroup, dist.group.WORLD), is_fresh=True)
     _undo.close()

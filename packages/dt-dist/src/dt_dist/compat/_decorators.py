@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from .._collectives.leader import run_on_main
-from .._common.meeting import Meeting
 from .._place import is_local_main, is_main
+from .._sync.sync import Sync
 from ._exchange import barrier
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ def _on_leader(function: Callable[..., T], local: bool) -> Callable[..., T | Non
     @functools.wraps(function)
     def wrapper(*args: Any, force: bool = False, **kwargs: Any) -> T | None:
         is_leader = is_local_main() if local else is_main()
-        no_one_to_wait_for = not dist.is_initialized() or Meeting("master_only", None).state.working_apart_in
+        no_one_to_wait_for = not dist.is_initialized() or Sync("master_only", None).state.working_apart_in
         if no_one_to_wait_for:
             return function(*args, **kwargs) if force or is_leader else None
         if force:

@@ -13,7 +13,7 @@ from .._collectives import broadcast as _broadcast
 from .._collectives import tensors as _collectives
 from .._collectives.objects import all_gather_object
 from .._collectives.tensors import all_reduce
-from .._common.meeting import Meeting
+from .._sync.sync import Sync
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ def all_gather(data: T) -> list[T]:
 def all_reduce_mean(x: SupportsFloat) -> float:
     """The mean of a number over the ranks."""
     number = float(x.detach() if isinstance(x, Tensor) else x)
-    return Meeting("all_reduce_mean").merge(lambda: number, lambda numbers: sum(numbers) / len(numbers))
+    return Sync("all_reduce_mean").merge(lambda: number, lambda numbers: sum(numbers) / len(numbers))
 
 
 def reduce_dict(values: Mapping[str, Tensor | float], average: bool = True) -> dict[str, Tensor]:
@@ -87,13 +87,13 @@ def reduce_dict(values: Mapping[str, Tensor | float], average: bool = True) -> d
 
     def combine(by_rank: list[dict[str, float]]) -> dict[str, float]:
         totals = {}
-        for key in sorted(set().union(*by_rank)):
+        for key in sorted(set().union(*by_rank)) if len(by_rank) > 1 else by_rank[0]:
             numbers = [own[key] for own in by_rank if key in own]
             totals[key] = sum(numbers) / len(numbers) if average else sum(numbers)
         return totals
 
     reduced = {}
-    for key, number in Meeting("reduce_dict").merge(own_numbers, combine).items():
+    for key, number in Sync("reduce_dict").merge(own_numbers, combine).items():
         like = tensors.get(key, next(iter(tensors.values()), torch.zeros(())))
         reduced[key] = torch.tensor(number, dtype=like.dtype if like.is_floating_point() else None, device=like.device)
     return reduced

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import sys
 from datetime import tzinfo
+from logging.handlers import QueueHandler, QueueListener
 
 from .._common import rank as _rank
 from .._common.clock import time_str, time_zone
@@ -34,7 +36,18 @@ class _Handler(logging.Handler):
             self.handleError(record)
 
 
+def _wrapped_by(handler: logging.Handler) -> list[logging.Handler]:
+    """The handlers that it passes records to, itself or through a queue."""
+    wrapped = [value for value in vars(handler).values() if isinstance(value, logging.Handler)]
+    if isinstance(handler, QueueHandler):  # it need not know its listener
+        listeners = [each for each in gc.get_objects() if issubclass(type(each), QueueListener)]
+        wrapped += [inner for each in listeners if each.queue is handler.queue for inner in each.handlers]
+    return wrapped
+
+
 def _writes_to_the_console(handler: logging.Handler) -> bool:
+    if wrapped := _wrapped_by(handler):
+        return all(map(_writes_to_the_console, wrapped))
     stream = unmirrored(getattr(handler, "stream", None))
     consoles = (unmirrored(sys.stdout), unmirrored(sys.stderr), sys.__stdout__, sys.__stderr__)
     return stream is not None and any(stream is console for console in consoles)

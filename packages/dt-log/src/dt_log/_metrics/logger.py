@@ -21,7 +21,7 @@ from .scalars import Scalar, read, snapshot_scalars
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from .._common.meeting import Meeting
+    from .._sync.sync import Sync
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class _Loop(NamedTuple):
     expected_end: int | None  # for the lines: that, or where the iterable's length says it will
     every: int
     header: str
-    meeting: Meeting | None  # if the means are over all ranks
+    ranks: Sync | None  # if the means are over all ranks
 
 
 def length_if_known(iterable: object) -> int | None:
@@ -52,15 +52,15 @@ def length_if_known(iterable: object) -> int | None:
     return None
 
 
-def _meet(call: str, group: ProcessGroup | None) -> Meeting:
-    from .._common.meeting import Meeting  # it takes as long to import as the rest of the package
+def _new_sync(call: str, group: ProcessGroup | None) -> Sync:
+    from .._sync.sync import Sync  # it takes as long to import as the rest of the package
 
-    return Meeting(call, group)
+    return Sync(call, group)
 
 
-def _sum_over_ranks(meeting: Meeting, own_sums: Callable[[], dict[str, Sums]]) -> dict[str, Sums]:
+def _sum_over_ranks(ranks: Sync, own_sums: Callable[[], dict[str, Sums]]) -> dict[str, Sums]:
     """One rank adds them up, in the order of the ranks."""
-    return {name: Sums(*sums) for name, sums in meeting.merge(own_sums, merge_by_name).items()}
+    return {name: Sums(*sums) for name, sums in ranks.merge(own_sums, merge_by_name).items()}
 
 
 @when_resized("load rank 0's")
@@ -119,7 +119,7 @@ class MetricLogger:
 
     def reduce(self, *, group: ProcessGroup | None = None) -> dict[str, float]:
         """Each name's weighted mean over all updates on all ranks. All ranks must call. The meters do not change."""
-        totals = _sum_over_ranks(_meet("reduce", group), self._own_sums)
+        totals = _sum_over_ranks(_new_sync("reduce", group), self._own_sums)
         return {name: sums.mean() for name, sums in totals.items()}
 
     def _own_sums(self) -> dict[str, Sums]:
@@ -159,9 +159,9 @@ class MetricLogger:
             expected_end = start + length
         else:
             expected_end = None
-        meeting = _meet("track(sync=True)", group) if sync else None
+        ranks = _new_sync("track(sync=True)", group) if sync else None
         # The generator is a method of its own, so that the checks above run at the call and not at the first step.
-        return self._steps(iterable, _Loop(start, total, expected_end, every, header, meeting))
+        return self._steps(iterable, _Loop(start, total, expected_end, every, header, ranks))
 
     def _steps(self, iterable: Iterable[T], loop: _Loop) -> Iterator[tuple[int, T]]:
         step = loop.start
@@ -198,8 +198,8 @@ class MetricLogger:
                 self._warned.add(name)
                 message = f"{name!r} is {sums.total} on rank {_rank.rank()}, at or before step {step}."
                 warnings.warn(message, stacklevel=3)
-        if loop.meeting is not None:
-            interval = _sum_over_ranks(loop.meeting, interval.copy)
+        if loop.ranks is not None:
+            interval = _sum_over_ranks(loop.ranks, interval.copy)
         means = {name: sums.mean() for name, sums in interval.items() if sums.weight}
         timings = pace.timings()
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # a metric's name may have letters that it lacks

@@ -10,10 +10,10 @@ from typing import Any, TypeVar, cast
 
 from .._common.checks import whole_number
 from .._common.clock import clock_time
-from .._common.meeting import Meeting
 from .._metrics import logger as _metrics
 from .._metrics import meter as _meter
 from .._metrics.pace import peak_memory
+from .._sync.sync import Sync
 
 T = TypeVar("T")
 
@@ -67,9 +67,9 @@ class SmoothedValue(_meter.SmoothedValue):
 
 def _synchronize(meters: Mapping[str, SmoothedValue]) -> None:
     """A name that only other ranks have is looked up too, so a ``defaultdict`` gains it."""
-    meeting = Meeting("synchronize_between_processes")
-    by_rank = meeting.exchange(lambda: {name: meter._own_sums() for name, meter in meters.items()})
-    for name, others in _meter.merge_by_name(by_rank[rank] for rank in meeting.ranks if rank != meeting.rank).items():
+    sync = Sync("synchronize_between_processes")
+    by_rank = sync.exchange(lambda: {name: meter._own_sums() for name, meter in meters.items()})
+    for name, others in _meter.merge_by_name(by_rank[rank] for rank in sync.ranks if rank != sync.rank).items():
         meters[name]._others = list(others)
 
 
@@ -166,7 +166,7 @@ class MetricLogger(_metrics.MetricLogger):
         print(f"{header or ''} Total time: {clock_time(elapsed)} ({each:.4f} s / it)".lstrip(), flush=True)
 
     def _progress_line(self, index: int, total: int | None, header: str | None) -> str:
-        parts = [header, f"[{index}/{total or '?'}]"]
+        parts = [header, f"[{index:{len(str(total or 0))}}/{total or '?'}]"]
         if total is not None:
             steps_left = max(total - index - 1, 0)
             parts.append(f"eta: {clock_time(self.iter_time.global_avg * steps_left)}")
