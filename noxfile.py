@@ -125,7 +125,7 @@ def docs(session: nox.Session) -> None:
 def common(session: nox.Session) -> None:
     """Copy the files in packages/common and packages/sync over their copies in the packages."""
     for copy in Path("packages").glob("dt-*/src/*/_sync"):
-        shutil.copytree("packages/sync", copy, dirs_exist_ok=True)
+        shutil.copytree("packages/sync", copy, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
         session.log(f"wrote {copy}")
     for original in Path("packages/common").glob("*.py"):
         for copy in Path("packages").glob(f"dt-*/src/*/_common/{original.name}"):

@@ -153,7 +153,7 @@ def test_log_every_by_lines(capsys):
     assert logger.iter_time.count == 70
     assert logger.data_time.count == 70
     output = capsys.readouterr().out
-    assert re.findall(r"\{x\}  \[(\d+)/100\]", output) == ["30", "49", "74", "99"]
+    assert re.findall(r"\{x\}  \[ (\d+)/100\]", output) == ["30", "49", "74", "99"]
     assert "{x} Total time: " in output
     for source in (list("abc"), Prefetcher()):
         assert list(logger.log_every(start_it=1, max_iters=2, itrt=source, print_freq=1)) == list(enumerate("abc"))

@@ -52,7 +52,9 @@ def train(ranks, size, out, *flags, interruption=None):
 def record(out):
     series = {"board": read_tensorboard(out), "jsonl": read_jsonl(out / "metrics.jsonl")}
     logged = {(kind, name): values for kind in series for name, values in series[kind].items() if "perf/" not in name}
-    return {"checkpoint": dt_ckpt.load(dt_ckpt.latest(out).path), "logged": logged}
+    checkpoint = dt_ckpt.load(dt_ckpt.latest(out).path)
+    del checkpoint["__dt__"]["history"]  # it tells of the restarts
+    return {"checkpoint": checkpoint, "logged": logged}
 
 
 @pytest.mark.parametrize(

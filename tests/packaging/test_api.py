@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -54,6 +55,28 @@ def test_the_public_surface_is_the_recorded_one():
     if os.environ.get("DT_RECORD_API"):
         RECORD.write_text(json.dumps(surface(), indent=1, sort_keys=True) + "\n")
     assert surface() == json.loads(RECORD.read_text())
+
+
+def parameter_names(shape):
+    return [name for name in re.findall(r"[(,] ?\*{0,2}(\w+)(?=[=,)])", shape) if name.isidentifier()]
+
+
+@pytest.mark.parametrize("release", ["4dd493c", "0692850"])
+def test_each_name_that_a_released_page_shows_still_takes_its_arguments(release):
+    """Both the pages and the signatures come from git, so no change to this tree can excuse a break."""
+
+    def git(*words):
+        if (done := subprocess.run(["git", *words], cwd=ROOT, capture_output=True, text=True)).returncode:
+            pytest.skip("needs the repository's history")
+        return done.stdout
+
+    pages, now = git("grep", "-h", "", release, "--", "*.md", "docs/examples"), surface()
+    named = set(re.findall(r"\bdt_[a-z_]+\.(?:compat\.)?[A-Za-z]\w*", pages)) - {f"{name}.compat" for name in NAMES}
+    assert len(named) > 30
+    assert {name for name in named if name.partition(".")[0] in NAMES} - now.keys() == set()
+    for name, shape in json.loads(git("show", "0692850:tests/fixtures/api.json")).items():
+        if re.search(rf"\b{name.rpartition('.')[2]}\b", pages):
+            assert set(parameter_names(shape)) <= set(parameter_names(now[name])), name
 
 
 def test_use_does_not_change_the_surface():

@@ -82,16 +82,13 @@ def _tutorial_step(rank, code, folder):
     exec(compile(code, "train.py", "exec"), {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize(
-    ("number", "start", "steps", "is_exact"),
-    [(0, 0, 50, True), (1, 25, 55, False), (2, 25, 50, True), (3, 25, 50, True)],
-)
-def test_the_tutorial_does_what_it_says(ranks, tmp_path, number, start, steps, is_exact):
+@pytest.mark.parametrize(("number", "start"), [(0, 0), (1, 25), (2, 25)])
+def test_the_tutorial_does_what_it_says(ranks, tmp_path, number, start):
     def train(name, kill_at=None):
-        arguments = 2 if number == 3 else 1, _tutorial_step, blocks(TUTORIAL)[number], tmp_path / name
+        arguments = 2 if number == 2 else 1, _tutorial_step, blocks(TUTORIAL)[number], tmp_path / name
         first = ranks.over_gloo().outcomes(*arguments, group=False, env=lambda _: {"KILL_AT": kill_at})[0]
         assert first.status == (-signal.SIGKILL if kill_at else 0), first
-        if number == 3 and not kill_at:  # the helper may not have passed all on yet
+        if number == 2 and not kill_at:  # the helper may not have passed all on yet
             wait_until(lambda: "weights" in (tmp_path / name / "rank0.log").read_text())
             return (tmp_path / name / "rank0.log").read_text().splitlines()[-2:]
         return first.output.splitlines()
@@ -100,15 +97,15 @@ def test_the_tutorial_does_what_it_says(ranks, tmp_path, number, start, steps, i
     train("killed", "27")
     resumed = train("killed")
     assert resumed[0] == f"starting at step {start}"
-    assert resumed[1].startswith(f"{steps} steps")
-    assert (resumed[1] == unbroken[1]) == is_exact
-    if number in (1, 2):
+    assert resumed[1].startswith("50 steps")
+    assert resumed[1] == unbroken[1]
+    if number == 1:
         bare = ranks.over_gloo().outcomes(1, _tutorial_step, blocks(TUTORIAL)[0], tmp_path, group=False)[0]
         assert bare.output.splitlines() == unbroken
 
 
 def test_the_check_says_what_the_tutorial_claims(ranks, monkeypatch, tmp_path):
-    whole = blocks(TUTORIAL)[2]
+    whole = blocks(TUTORIAL)[1]
     right = script(tmp_path, whole, "right.py")
     forgetful = script(tmp_path, whole.replace('"optimizer": optimizer, ', ""), "forgetful.py")
     assert check_forked(ranks, monkeypatch, [right, "{out}"])[0]["verdict"] == "exact"

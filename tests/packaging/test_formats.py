@@ -108,11 +108,26 @@ def test_an_unfinished_download(v1, monkeypatch):
     assert proxy.sent == 1 + 4
 
 
-def test_a_mirror(v1):
-    model = torch.nn.Linear(2, 1)
-    with dt_ckpt.Checkpointer(v1 / "empty", {"model": model}, mirror=v1 / "mirror") as ckpt:
-        assert ckpt.resume() == 3
-    assert model.weight.tolist() == [[1, 2]]
+def test_a_mirror_of_version_1_continues_also_on_a_disk_that_it_has_left(v1):
+    for disk, start in [("a", 3), ("a", 4), ("b", 5), ("a", 6)]:
+        model = torch.nn.Linear(2, 1)
+        with dt_ckpt.Checkpointer(v1 / disk, {"model": model}, mirror=v1 / "mirror") as ckpt:
+            assert ckpt.resume() == start
+            ckpt.save(start + 1)
+        assert model.weight.tolist() == [[1, 2]]
+    assert dt_ckpt.load(v1 / "mirror/step-00000003.pt")["step"] == 3
+
+
+def test_a_mirror_of_version_1_and_another_runs_folder(v1):
+    with pytest.raises(ValueError, match="different runs"):
+        dt_ckpt.Checkpointer(v1 / "layout", {}, mirror=v1 / "mirror").resume()
+
+
+def test_a_mirror_of_version_2(tmp_path):
+    mirror, tensor = shutil.copytree(ROOT / "tests/fixtures/v2/mirror", tmp_path / "mirror"), torch.zeros(1)
+    with dt_ckpt.Checkpointer(tmp_path / "run", {"w": tensor}, mirror=mirror) as ckpt:
+        assert ckpt.resume() == tensor.item() == 3
+    assert read_jsonl(tmp_path / "run/metrics.jsonl") == {"loss": [(3, 2.0)]}
 
 
 def test_a_trackers_journal(v1):
@@ -122,7 +137,10 @@ def test_a_trackers_journal(v1):
     assert [(point.step, point.values) for point in journal.points()] == [(2, {"loss": 0.5}), (3, {"loss": 2.0})]
 
 
-@pytest.mark.parametrize("run", ["0.1.0/basic", "0.1.0/sharded", "0.2.0/basic", "0.2.0/nested", "0.2.0/sharded"])
+RUNS = sorted(f"{path.parent.name}/{path.name}" for path in ROOT.glob("tests/fixtures/runs/*/*"))
+
+
+@pytest.mark.parametrize("run", RUNS)
 def test_a_released_run_continues_to_the_bits_of_an_unbroken_one(ranks, tmp_path, run):
     folder = shutil.copytree(ROOT / "tests/fixtures/runs" / run, tmp_path / "run")
     program, ranks = getattr(released_runs, run.partition("/")[2]), ranks.over_gloo()

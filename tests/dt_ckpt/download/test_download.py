@@ -437,8 +437,8 @@ def test_a_killed_download_goes_on(dest, number):
     "locks",
     [
         "pass",
-        "fcntl.flock = lambda *a: None",
-        "fcntl.flock = lambda *a: (_ for _ in ()).throw(OSError(errno.ENOLCK, ''))",
+        "fcntl.fcntl = lambda *a: None",
+        "fcntl.fcntl = lambda *a: (_ for _ in ()).throw(OSError(errno.ENOLCK, ''))",
     ],
     ids=["work", "succeed for all", "fail"],
 )

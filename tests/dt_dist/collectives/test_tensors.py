@@ -129,8 +129,9 @@ def _control_traffic(rank):
         dt_dist.barrier()  # no collective, so nothing on a GPU
     with dt_dist.Watchdog(60):
         dt_dist.all_reduce(torch.ones(1))
-    dist.barrier()
     store = Sync("").state.connection.store
+    store.check(["dt"])  # a write gets no answer, so this rank's last one could otherwise arrive after the count
+    dist.barrier()
     before = store.num_keys()
     dist.barrier()
     for _ in range(50):

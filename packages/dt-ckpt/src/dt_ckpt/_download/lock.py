@@ -7,37 +7,23 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
+from .._common.lock import try_lock
 from .cache import identity
 from .partial import ABANDONED_SECONDS, partials
+
+_POLL_SECONDS = 0.1
 
 
 @contextlib.contextmanager
 def download_lock(side: Path) -> Iterator[None]:
-    """Wait while another process downloads. Go on without the lock if locks fail, or if its holder does nothing."""
-    lock = filelock.FileLock(side / "lock")
-    activity = None
-    last_active = time.monotonic()
-    with contextlib.suppress(OSError, NotImplementedError):
-        _probe_locks(side)
-        while not lock.is_locked and time.monotonic() - last_active < ABANDONED_SECONDS:
-            with contextlib.suppress(filelock.Timeout):
-                lock.acquire(timeout=1)
-            latest_activity = [identity(folder) for folder in partials(side)]  # each journal entry changes it
-            if latest_activity != activity:
-                activity = latest_activity
-                last_active = time.monotonic()
-    try:
-        yield
-    finally:
+    """Wait while another process downloads. Continue without the lock if locks fail, or if its holder does nothing."""
+    with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):
-            lock.release()
-
-
-def _probe_locks(side: Path) -> None:
-    """Raise if the filesystem has no locks. Some versions of filelock take that for a lock held by someone else."""
-    with contextlib.suppress(ImportError, BlockingIOError), open(side / "lock", "a") as file:
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            file = held.enter_context(open(side / "lock", "a"))
+            activity, last_active = None, time.monotonic()
+            while try_lock(file.fileno()) is False and time.monotonic() - last_active < ABANDONED_SECONDS:
+                time.sleep(_POLL_SECONDS)
+                latest_activity = [identity(folder) for folder in partials(side)]  # each journal entry changes it
+                if latest_activity != activity:
+                    activity, last_active = latest_activity, time.monotonic()
+        yield
