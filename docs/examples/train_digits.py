@@ -31,7 +31,7 @@ HELD_OUT = 197
 
 
 class Digits(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
-    """Flat images in [-1, 1] with their labels. The augmentation draws from torch's global stream, as yours may."""
+    """Flat images in [-1, 1] with their labels. The augmentation draws from torch's global RNG, as yours may."""
 
     def __init__(self, images: Tensor, labels: Tensor) -> None:
         self.images, self.labels = images, labels

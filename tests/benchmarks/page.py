@@ -3,7 +3,7 @@
 import re
 
 from ..programs import ROOT
-from .report import COLUMNS, line
+from .report import line
 
 PAGE = ROOT / "docs/performance.md"
 # A bar's label, its row, and the case that it compares with.
@@ -20,8 +20,15 @@ BARS = [
 ]
 
 
+def _for_readers(row):
+    """Without targets and quartiles, which are the command's output."""
+    name, ours, *others, _, _ = (cell.strip() for cell in row.strip("|").split("|"))
+    return line([name, ours, re.sub(r" \([0-9.e+-]+ to [0-9.e+-]+\)", "", "<br>".join(filter(None, others)))])
+
+
 def replace_table(topic, rows):
-    table = "\n".join([line(COLUMNS), line(["---"] * len(COLUMNS)), *rows])
+    rows = [_for_readers(row) for row in rows if not row.startswith("| Control")]
+    table = "\n".join([line(["Case", "dt", "Compared with"]), line(["---"] * 3), *rows])
     before, mark, after = re.split(rf"(<!-- {topic} -->\n\n)(?:\|.*\n)*", PAGE.read_text())
     PAGE.write_text(f"{before}{mark}{table}\n{after}")
 

@@ -77,7 +77,7 @@ class TokenBudget:
 
 
 class Stream(IterableDataset):
-    """A shuffle buffer that draws from a generator of its own and from the global streams."""
+    """A shuffle buffer that draws from a generator of its own and from the global RNGs."""
 
     def __init__(self):
         self.rng = random.Random(1)

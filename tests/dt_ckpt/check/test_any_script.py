@@ -98,8 +98,8 @@ METER = "Meter = type('Meter', (), {}); meter = Meter(); vars(meter).update({f'f
 # By name: the edits, the verdict, and the first suspect.
 WRONG = {
     "optimizer": ({"setup": "del objects['optimizer']"}, "diverges", "optimizer.state"),
-    "random state": ({"restore": "pass"}, "diverges", "torch's global random stream"),
-    "random state, with no seed": ({"restore": "pass", "seed": "pass"}, "diverges", "torch's global random stream"),
+    "random state": ({"restore": "pass"}, "diverges", "torch's global RNG state"),
+    "random state, with no seed": ({"restore": "pass", "seed": "pass"}, "diverges", "torch's global RNG state"),
     "the end of an epoch": (
         {"restore": "torch.set_rng_state(content['rng']); first_epoch, first_batch = divmod(step, 6)"},
         "diverges",

@@ -125,7 +125,7 @@ OMISSIONS = {
     ),
     "global streams": (
         {"seed": "pass", "setup": "total = 0.0", "after_resume": "seed_step(7)", "after": "total += loss.item()"},
-        ("diverges", "torch's global random stream", "the process", "call resume() last"),
+        ("diverges", "torch's global RNG state", "the process", "call resume() last"),
     ),
     "loader": (
         {"after_resume": "loader = torch.utils.data.DataLoader(data, 4); total = 0.0", "after": "total += loss.item()"},

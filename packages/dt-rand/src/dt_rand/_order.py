@@ -146,7 +146,7 @@ def permuted(seed: int, length: int, epoch: int, places: list[int]) -> list[int]
     return result
 
 
-@functools.lru_cache(maxsize=128)  # the next block of steps goes on with the epoch, in each source of a mixture
+@functools.lru_cache(maxsize=128)  # the next block of steps continues the epoch, in each source of a mixture
 def _sorted_by_hash(length: int, keys: tuple[int, ...]) -> list[int]:
     return sorted(range(length), key=lambda index: mix64(mix64(index ^ keys[0]) ^ keys[1]))
 

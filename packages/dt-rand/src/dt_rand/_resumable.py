@@ -39,7 +39,7 @@ class ResumableLoader:
         rank: The data-parallel rank, where it is not the job's.
         shared_shuffle: With ``seed``: whether the sampler or stream shuffles and then takes this rank's share, so that
             all ranks must draw alike. It is needed only where an error asks for it.
-        skip_rest_of_epoch: If the run resumes within this epoch, leave out what remains of it. That is the way on
+        skip_rest_of_epoch: If the run resumes within this epoch, leave out what remains of it. That is how to continue
             when the world size, the batch size or the data has to change.
         verify: Compare the content of that last batch. Its indices are compared in any case.
 

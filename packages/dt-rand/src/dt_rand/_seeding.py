@@ -1,4 +1,4 @@
-"""When and from what the global streams are seeded."""
+"""When and from what the global RNGs are seeded."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def seed_everything(seed: int | None = None, *, per_rank: bool = False, determin
 
 
 def seed_step(seed: int, step: int, *, rank: int | None = None) -> None:
-    """Reseed the global streams from (seed, step, rank). Call it first in each step; there is then nothing to save.
+    """Reseed the global RNGs from (seed, step, rank). Call it first in each step; there is then nothing to save.
 
     Under tensor parallelism, pass the data-parallel ``rank``, so that ranks which hold one replica draw alike.
 
@@ -93,7 +93,7 @@ def seed_step(seed: int, step: int, *, rank: int | None = None) -> None:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """A block with its own seed, the same on every rank. The outer streams go on as if it had not run."""
+    """A block with its own seed, the same on every rank. The outer RNG states continue as if it had not run."""
     words = derive_words(seed, "block")
     accelerator = _streams.accelerator()
     in_worker = torch.utils.data.get_worker_info() is not None

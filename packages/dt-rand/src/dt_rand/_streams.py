@@ -1,4 +1,4 @@
-"""Reads, writes and reseeds the global streams of Python, NumPy, torch and this process's accelerator."""
+"""Reads, writes and reseeds the global RNGs of Python, NumPy, torch and this process's accelerator."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ Cause = Literal[
     "not saved",  # an object or a generator
     "container",  # a list, a dict or a tensor that is not saved
     "plain value",
-    "global stream",
+    "global RNG",
     "gradient",
     "batch",
     "temporary",
@@ -23,7 +23,7 @@ Cause = Literal[
 ]
 
 _FOR_ALL: dict[Cause, str] = {
-    "global stream": "save its state on each rank, and restore it last, just before the loop",
+    "global RNG": "save it on each rank, and restore it last, just before the loop",
     "gradient": "save only after optimizer.step(), or save the gradients too",
     "batch": "the data does not continue where it was: save the loader's position and random state",
     "temporary": "each step sets it, so something that it is computed from differs",
@@ -37,7 +37,7 @@ _WITH_DT: dict[Cause, str] = {
     "not saved": 'add "{owner}" to state',
     "container": 'add "{owner}" to state, and change it in place',
     "plain value": "keep it in a dict in state",
-    "global stream": "call resume() last, just before the loop, and save() last in the step",
+    "global RNG": "call resume() last, just before the loop, and save() last in the step",
     "batch": "the data does not continue where it was: put a ResumableLoader or a step_loader in state",
 }
 _HOW_TO_SAVE: dict[Framework, str] = {

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from .graphs import Labels
 from .records import Save, Script
-from .resume import Parting, Resume
+from .resume import Divergence, Resume
 from .runs import RunError, Runner, Start, waiting_for
 from .suspects import Suspect
 
@@ -19,7 +19,7 @@ Outcome = Literal["exact", "incomplete", "not deterministic", "diverges"]  # fro
 
 
 class Difference(NamedTuple):
-    """Where a resumed run first parts from the unbroken one."""
+    """Where a resumed run first diverges from the unbroken one."""
 
     resumed_from: int  # the save's step
     step: int  # that of the next save, which would show it
@@ -99,20 +99,20 @@ def _is_ignored(name: str, ignored: Sequence[str]) -> bool:
 def _judge(resume: Resume, findings: Findings, ignore: Sequence[str]) -> None:
     """Add what one resume shows."""
     findings.tried.append(resume.stop)
-    parting = resume.parting()
+    divergence = resume.divergence()
     if resume.first.ending in ("failed", "timed out"):
         findings.error = f"The resumed run has {resume.first.ending}. {resume.first.output}"
-        parting = parting or Parting(resume.stop.update + 1, f"it has {resume.first.ending}")
+        divergence = divergence or Divergence(resume.stop.update + 1, f"it has {resume.first.ending}")
 
     def find_suspects() -> list[Suspect]:
-        found = resume.suspects(findings.script, has_parted=parting is not None)
+        found = resume.suspects(findings.script, has_diverged=divergence is not None)
         found = [each for each in found if each.labels not in findings.cleared and not _is_ignored(each.name, ignore)]
-        return found if parting else [suspect for suspect in found if suspect.is_lost]
+        return found if divergence else [suspect for suspect in found if suspect.is_lost]
 
     # A second resume from the same save tells a divergence from noise, and a lost value from a timer.
     suspects, known = find_suspects(), {suspect.labels for suspect in findings.suspects}
     is_news = any(suspect.explains_a_divergence and suspect.labels not in known for suspect in suspects)
-    if not findings.error and (is_news or (parting and not findings.noise)):
+    if not findings.error and (is_news or (divergence and not findings.noise)):
         findings.noise = resume.repeat() or findings.noise
         before, suspects = suspects, find_suspects()
         findings.cleared |= {suspect.labels for suspect in before} - {suspect.labels for suspect in suspects}
@@ -121,17 +121,19 @@ def _judge(resume: Resume, findings: Findings, ignore: Sequence[str]) -> None:
     if findings.noise or findings.error or any(suspect.explains_a_divergence for suspect in suspects):
         suspects = [suspect for suspect in suspects if suspect.explains_a_divergence]
     for suspect in suspects:
-        if parting is None and suspect.cause == "differs later":
-            parting = Parting(resume.stop.update + 1, f"{suspect.name} differs")
-    if parting is None:
+        if divergence is None and suspect.cause == "differs later":
+            divergence = Divergence(resume.stop.update + 1, f"{suspect.name} differs")
+    if divergence is None:
         findings.suspects += [suspect for suspect in suspects if suspect.labels not in known]
         if suspects and findings.outcome == "exact":
             findings.outcome = "incomplete"
     elif findings.noise and not suspects and not findings.error:
         findings.outcome = "not deterministic"
-        findings.difference = findings.difference or Difference(resume.stop.step, resume.step_of(parting), parting.how)
+        findings.difference = findings.difference or Difference(
+            resume.stop.step, resume.step_of(divergence), divergence.how
+        )
     else:
         findings.outcome = "diverges"
-        findings.difference = Difference(resume.stop.step, resume.step_of(parting), parting.how)
+        findings.difference = Difference(resume.stop.step, resume.step_of(divergence), divergence.how)
         again = {suspect.labels for suspect in suspects}
         findings.suspects = suspects + [earlier for earlier in findings.suspects if earlier.labels not in again]

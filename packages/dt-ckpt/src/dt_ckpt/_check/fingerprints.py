@@ -91,7 +91,7 @@ def of_global_streams() -> dict[str, Fingerprint]:
     states = {"torch": torch.get_rng_state(), "NumPy": np.random.get_state(), "Python": random.getstate()}
     if torch.cuda.is_initialized():
         states["CUDA"] = torch.cuda.get_rng_state()
-    return {f"{name}'s global random stream": of_generator_state(state) for name, state in states.items()}
+    return {f"{name}'s global RNG state": of_generator_state(state) for name, state in states.items()}
 
 
 def of_weights(tensors: Iterable[torch.Tensor]) -> str:

@@ -91,7 +91,7 @@ class _Probe:
         self._records.log(_rank_and_size()[0], kind, content)
 
     def _halt(self, kind: str, content: object = None) -> NoReturn:
-        """The check kills the command. An exit would let a shell script go on to its next line."""
+        """The check kills the command. An exit would let a shell script continue to its next line."""
         sys.stdout.flush()
         self._log(kind, content)
         time.sleep(_WAIT_TO_BE_KILLED_SECONDS)

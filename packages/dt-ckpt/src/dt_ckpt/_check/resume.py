@@ -12,7 +12,7 @@ from .runs import Runner, Start
 from .suspects import Evidence, Suspect, Views
 
 
-class Parting(NamedTuple):
+class Divergence(NamedTuple):
     """The first update in which two runs differ."""
 
     update: int
@@ -45,47 +45,49 @@ class Resume:
             return updates[0].number == 1
         return not (has_resume_words or self.first.records.ranks_with("read"))
 
-    def step_of(self, parting: Parting) -> int:
+    def step_of(self, divergence: Divergence) -> int:
         """The step of the first save that would show a difference."""
-        return next((save.step for save in self._unbroken.saves() if save.update >= parting.update), self.stop.step + 1)
+        return next(
+            (save.step for save in self._unbroken.saves() if save.update >= divergence.update), self.stop.step + 1
+        )
 
-    def parting(self) -> Parting | None:
-        """Where it parts from the unbroken run, on any rank."""
-        return min(self._partings(self._unbroken, self.first.records), default=None)
+    def divergence(self) -> Divergence | None:
+        """Where it diverges from the unbroken run, on any rank."""
+        return min(self._divergences(self._unbroken, self.first.records), default=None)
 
-    def _partings(self, expected: Records, actual: Records) -> Iterator[Parting]:
+    def _divergences(self, expected: Records, actual: Records) -> Iterator[Divergence]:
         for rank in expected.ranks_with("update"):
             by_number = {update.number: update for update in expected.updates(rank)}
             last = min(self._last_update or max(by_number), max(by_number))
             updates = [update for update in actual.updates(rank) if self._last_update is None or update.number <= last]
             for update in updates:
                 if update.number not in by_number:
-                    yield Parting(update.number, "it trains on where the unbroken run has ended")
+                    yield Divergence(update.number, "it trains on where the unbroken run has ended")
                 elif update.before != by_number[update.number].before and update is updates[0]:
-                    yield Parting(update.number, "the weights are not those that the run had")
+                    yield Divergence(update.number, "the weights are not those that the run had")
                 elif update != by_number[update.number]:
                     steps = update.number - updates[0].number + 1
-                    yield Parting(update.number, f"the weights differ after {steps} optimizer step(s)")
+                    yield Divergence(update.number, f"the weights differ after {steps} optimizer step(s)")
             if (reached := updates[-1].number if updates else self.stop.update) < last:
-                yield Parting(reached + 1, "it ends before the unbroken run does")
+                yield Divergence(reached + 1, "it ends before the unbroken run does")
 
     def repeat(self) -> str | None:
         """Resume from the same save again. If the weights then differ, returns the first value that does, in words."""
         first = self.first.records
         second = self._second = self._start(f"resuming from step {self.stop.step} again, to see what is random").records
-        if (parting := min(self._partings(first, second), default=None)) is None:
+        if (divergence := min(self._divergences(first, second), default=None)) is None:
             return None
         for moment in (moment for moment in first.moments(0) if moment in second.moments(0)):
             for pair in pairs(first.variables(0, moment).graph, second.variables(0, moment).graph):
                 if pair.first.kind == "tensor" and pair.first.digest != pair.second.digest:
                     return f"{pair.name} is {pair.first.brief} in one and {pair.second.brief} in the other"
-        return parting.how
+        return divergence.how
 
-    def suspects(self, script: Script, *, has_parted: bool) -> list[Suspect]:
+    def suspects(self, script: Script, *, has_diverged: bool) -> list[Suspect]:
         """Those of all ranks."""
         merged: dict[Labels, Suspect] = {}
         for rank in self._unbroken.ranks_with("update"):
-            evidence = self._evidence(rank, script, has_parted)
+            evidence = self._evidence(rank, script, has_diverged)
             for suspect in _suspects.find(evidence) if evidence else ():
                 suspect.step = self.stop.step
                 merged.setdefault(suspect.labels, suspect).ranks.append(rank)
@@ -102,7 +104,7 @@ class Resume:
         is_later = moment.pause > stop.pause or (moment.pause == stop.pause and moment.name not in stop.moments_before)
         return is_later and moment.update == stop.update
 
-    def _evidence(self, rank: int, script: Script, has_parted: bool) -> Evidence | None:
+    def _evidence(self, rank: int, script: Script, has_diverged: bool) -> Evidence | None:
         resumed = self.first.records
         expected, actual, updates = self._unbroken.moments(rank), resumed.moments(rank), resumed.updates(rank)
         early = []
@@ -114,15 +116,15 @@ class Resume:
         ends = {moment.update: moment for moment in expected if moment.name == UPDATED}
         ours = [moment for moment in actual if moment.name == UPDATED and moment.update in ends]
         late = [self._views(rank, ends[moment.update], moment) for moment in ours]
-        if not early and (has_parted or not late):  # what differs after an update may follow from the weights
+        if not early and (has_diverged or not late):  # what differs after an update may follow from the weights
             return None
         first_forward = [moment for moment in expected if (moment.update, moment.name) == (0, FORWARD)]
         return Evidence(
             moments=early + late[:1],
-            at_end=late[-1] if late and not has_parted else None,
+            at_end=late[-1] if late and not has_diverged else None,
             at_start=self._unbroken.variables(rank, first_forward[0]).graph if first_forward else [],
             at_restart=resumed.variables(rank, actual[0]).graph,
             loops=script.loops,
             has_gradients=self.stop.has_gradients,
-            is_repeatable=self._second is not None and not any(self._partings(resumed, self._second)),
+            is_repeatable=self._second is not None and not any(self._divergences(resumed, self._second)),
         )

@@ -80,7 +80,7 @@ class Suspect:
 
     @property
     def is_lost(self) -> bool:
-        """Whether it counts while the weights agree. A global stream that differs may never be used."""
+        """Whether it counts while the weights agree. A global RNG that differs may never be used."""
         return self.likelihood in (Likelihood.GENERATOR, Likelihood.OBJECT, Likelihood.VALUE)
 
     @property
@@ -147,7 +147,7 @@ def _classify(pair: Pair, views: Views, evidence: Evidence) -> tuple[Likelihood,
     unbroken = [evidence.at_start, *(each.unbroken for each in evidence.all_views)]
     is_constant = len({digest_at(graph, labels) for graph in unbroken}) == 1
     if node.kind == "stream":  # nothing draws from a constant one, and a later difference follows from something else
-        return (Likelihood.STREAM, "global stream") if is_first and not is_constant else None
+        return (Likelihood.STREAM, "global RNG") if is_first and not is_constant else None
     if node.kind == "gradient":  # those of the last step are often still there, and harmless
         return (Likelihood.GRADIENT, "gradient") if evidence.has_gradients else None
     if _is_temporary(pair, evidence):

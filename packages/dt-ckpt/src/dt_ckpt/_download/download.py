@@ -60,7 +60,7 @@ def download(
         connections: How many ranges to fetch at once.
 
     Raises:
-        DownloadError: No mirror gave the right file. The next call goes on from the bytes that did arrive.
+        DownloadError: No mirror gave the right file. The next call continues from the bytes that did arrive.
     """
     urls = [text.strip() for text in ([url] if isinstance(url, str) else url)]
     headers = {name.strip(): value.strip() for name, value in (headers or {}).items()}

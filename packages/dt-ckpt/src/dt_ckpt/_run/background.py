@@ -1,4 +1,4 @@
-"""Writes that go on beside the loop."""
+"""Writes that run beside the loop."""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ class Checkpointer:
         background: Let ``save`` return once the state is copied.
         read_only: Never lock, move, prune or save. For a job that evaluates a live run.
         group: The ranks that take part. The default is all.
-        mirror: A second home for the run: a path, or a URL that fsspec knows, such as ``s3://bucket/run``. Each save
+        mirror: A second copy of the run: a path, or a URL that fsspec knows, such as ``s3://bucket/run``. Each save
             is uploaded beside the loop, with the folder's logs and small files. ``resume`` brings them back.
         global_rng: Save and restore the global RNG states of Python, NumPy, torch and the current device. They are
             left alone in any case for a ``read_only`` job, and for a loop that calls ``dt_rand.seed_step``.
@@ -133,7 +133,7 @@ class Checkpointer:
         Call it last, just before the loop. What the program does to the state after it counts as part of the run.
 
         Args:
-            step: After going back, the later checkpoints are set aside at the next save.
+            step: After a rollback, the later checkpoints are set aside at the next save.
             allow_changed: Keys of ``config`` that may differ from the stored ones.
             allow_missing: Names that the checkpoint may lack, such as ``"ema"`` or ``"nets.critic"``, or may hold only
                 for another world size. They then keep their fresh value.

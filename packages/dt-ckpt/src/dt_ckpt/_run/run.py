@@ -73,7 +73,7 @@ class Run:
             if step <= newest and not saving_again:
                 raise ValueError(
                     f"Cannot save step {step}: {self.folder.path} already holds step {newest}. Call resume() and "
-                    "count on from the step that it returns, or resume(step) to go back, or use a new folder."
+                    "count on from the step that it returns, or resume(step) to roll back, or use a new folder."
                 )
         if self.mirroring is not None:
             self.mirroring.admit(step, sync)
@@ -105,4 +105,4 @@ class Run:
         steps = [step for step, summary in by_step(self.folder.summaries()).items() if not summary.has_nan]
         if not steps:
             return "Every checkpoint in the folder contains NaN."
-        return f"The newest checkpoint without NaN is kept, and resume({steps[-1]}) goes back to it."
+        return f"The newest checkpoint without NaN is kept, and resume({steps[-1]}) rolls back to it."

@@ -207,7 +207,7 @@ class _Conversion:
     # 3. The layout
 
     def _record_views(self, targets: dict[KeyPath, Any]) -> None:
-        """Arrays that share memory now go on doing so if they were saved in that arrangement."""
+        """Arrays that share memory now keep doing so if they were saved in that arrangement."""
         paths = [path for path in self._values if isinstance(targets.get(path), memory.Array)]
         in_modules = {path: path[-1] for path in paths if self._values[path].owner is not None}  # tied keys both count
         first_paths = {(id(targets[path]), in_modules.get(path)): path for path in reversed(paths)}

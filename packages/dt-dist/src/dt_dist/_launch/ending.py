@@ -35,7 +35,7 @@ def destroy_group() -> None:
 
 
 def is_tearing_down() -> bool:
-    """Whether ``destroy_group_or_give_up`` has given up, and the teardown still goes on."""
+    """Whether ``destroy_group_or_give_up`` has given up, and the teardown is still running."""
     return any(thread.name == _TEARDOWN_THREAD for thread in threading.enumerate())
 
 

@@ -40,7 +40,7 @@ class _Outcome(NamedTuple):
     """How a rank's function ended."""
 
     result: Any = None
-    failure: str | None = None  # goes on from "rank 3 ..."
+    failure: str | None = None  # the rest of a sentence that begins "rank 3 ..."
     failed_at: float = 0.0  # a rank that died without a word counts as the first to fail
 
 

@@ -45,7 +45,7 @@ class LogFile:
         except OSError as error:
             if not self._warned:
                 self._warned = True
-                text = f"dt-log: cannot write to {self._name} ({error}). The run goes on, with gaps in that file.\n"
+                text = f"dt-log: cannot write to {self._name} ({error}). The run continues, with gaps in that file.\n"
                 with contextlib.suppress(OSError, ValueError):
                     self._warn(text)
 

@@ -59,7 +59,7 @@ class Channel:
         return len(data)
 
     def forward(self, data: bytes) -> None:
-        """Write to the real output. Once that is gone (a closed terminal, ``| head``), only the log goes on."""
+        """Write to the real output. Once that is gone (a closed terminal, ``| head``), only the log continues."""
         while data and self.forwarding:
             try:
                 data = data[os.write(self.destination, data) :]

@@ -64,7 +64,7 @@ def holder(path: Path) -> str | None:
 
 @contextlib.contextmanager
 def hold(path: Path, *, doing: str, advice: str) -> Iterator[None]:
-    """Hold the lock, or raise if another process does. Where locks do not work, go on without.
+    """Hold the lock, or raise if another process does. Where locks do not work, continue without.
 
     Args:
         path: The lock's file, which is made if need be and never deleted.

@@ -112,7 +112,7 @@ class Sender:
             return
         self._has_warned = True
         message = f"Cannot send to {self._label} ({error}). The run continues, and its points are sent later."
-        with contextlib.suppress(Warning):  # under -W error; the thread must go on
+        with contextlib.suppress(Warning):  # under -W error; the thread must continue
             warnings.warn(message, stacklevel=1)
             return
         print(message, file=sys.stderr)

@@ -127,7 +127,7 @@ class _BatchMaker:
 
 
 class _Requests:
-    """The sampler of the inner loader, which outlives a pass if its workers do."""
+    """The sampler of the inner loader, which outlives an epoch if its workers do."""
 
     def __init__(self) -> None:
         self.current: Iterator[_Request] = iter(())
