@@ -13,6 +13,7 @@ from torch import nn
 import dt_dist
 from dt_dist._accumulate import tree_sum
 
+from ..programs import run, script, torchrun
 from ..ranks import device, needs_fsdp, patch
 
 
@@ -101,7 +102,43 @@ def train_two_models(count, group):
     return hash_of(generator, critic, *optimizers)
 
 
+class Odd(nn.Module):
+    """It has a cache that grows along with a number, buffers that swap, and gradients of unusual kinds."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.ones(4)), nn.Parameter(torch.ones(4))
+        self.z = nn.Parameter(torch.ones(2, dtype=torch.complex64))
+        self.longest = 0
+        for name, value in {"cache": None, "now": torch.zeros(()), "before": torch.zeros(())}.items():
+            self.register_buffer(name, value)
+
+    def forward(self, length, complex_too):
+        if length > self.longest:
+            self.longest, self.cache = torch.tensor(length), torch.rand(length, device=self.a.device)
+        self.before, self.now = self.now, self.now + 1
+        shared = (self.a.view(2, 2) + self.b.view(2, 2)).square().sum()
+        return self.cache[length - 1] * shared + ((self.z.conj() * 1j).abs().sum() if complex_too else 0)
+
+
+def train_odd(group, complex_too):
+    model = Odd().to(device())
+    if not complex_too:
+        del model.z
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(3):
+        lengths = dt_dist.shard([2 + step, 9, 5, 1, 7], group=group)
+        for length in dt_dist.accumulate(model, lengths, seed=0, step=step, group=group):
+            model(length, complex_too).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert (model.longest, len(model.cache), model.now, model.before) == (4, 4, 3, 2)
+    return hash_of(model)
+
+
 CASES = {
+    "odd": lambda group: train_odd(group, False),
+    "odd and complex": lambda group: train_odd(group, True),
     **{f"{count} microbatches": lambda group, count=count: train(count, group) for count in (5, 7, 8, 12)},
     "bfloat16": lambda group: train(7, group, dtype=torch.bfloat16),
     "float16": lambda group: train(7, group, dtype=torch.float16),
@@ -192,8 +229,8 @@ def _misuse(rank):
     table = nn.Embedding(2, 2, sparse=True).to(device())
     refused("sparse gradient", lambda part: table(part.long()), model=table)
     growing = build()
-    growing.register_buffer("cache", None)
-    refused("'cache' another shape", lambda part: setattr(growing, "cache", part) or growing(part), model=growing)
+    refused("added the buffer 'cache'", lambda x: growing.register_buffer("cache", x) or growing(x), model=growing)
+    refused("a module or a list", model=growing.children())
     refused("within the inner loop|left early", lambda part: optimizer.step())
     refused("needs all ranks|left early", lambda part: dt_dist.barrier() or model(part)) if size > 1 else None
 
@@ -234,6 +271,17 @@ def _misuse(rank):
 @pytest.mark.parametrize("size", [1, 2])
 def test_misuse_raises_on_all_ranks(ranks, size):
     ranks.run(size, _misuse)
+
+
+def test_a_crash_with_the_iterator_in_a_variable_ends_the_job(tmp_path):
+    source = """
+        import torch, dt_dist
+        dt_dist.init("gloo", timeout=600)
+        inner = dt_dist.accumulate(torch.nn.ReLU(), [0], seed=0, step=0)
+        for part in inner:
+            1 / (1 - dt_dist.rank())
+    """
+    assert "ZeroDivisionError" in run([*torchrun(2), script(tmp_path, source)], status=1)
 
 
 def _sharded(rank):

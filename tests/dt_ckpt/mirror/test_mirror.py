@@ -38,6 +38,8 @@ def test_a_run_moves_to_an_empty_disk_with_its_best_checkpoint(job, mirror):
     with job("b", keep_best=1) as second:
         assert second.resume() == (6, 6)
         assert dt_ckpt.load(second.ckpt.best.path)["step"] == 2
+    with job("c", keep_best=1, read_only=True) as evaluator:
+        assert (evaluator.resume(), evaluator.ckpt.best.step) == ((6, 6), 2)
 
 
 def test_a_checkpoint_that_only_the_disk_has_is_used_and_uploaded(job, mirror, tmp_path):
@@ -71,7 +73,7 @@ def test_a_disk_that_the_run_has_left_does_not_beat_the_mirror(job, mirror, last
     with job("a") as again, pytest.warns(UserWarning, match="The run has continued in"):
         assert again.resume() == (last, 9)
     with job("evaluator", read_only=True) as evaluator, pytest.warns(UserWarning, match="The run has continued in"):
-        assert evaluator.resume() == ((1, 1) if last == 3 else (last, 9))
+        assert evaluator.resume() == (last, 9)
     assert steps_in(mirror) == [1, last]
 
 

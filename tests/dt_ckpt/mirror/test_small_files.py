@@ -95,3 +95,16 @@ def test_a_damaged_file_and_a_path_outside_the_folder_are_not_restored(tmp_path,
         assert job.resume() == (1, 1)
     assert "escaped" not in os.listdir(tmp_path)
     assert contents(tmp_path / "b") == {}
+
+
+@pytest.mark.parametrize("pattern", ["*", "[!.]*"], ids=["a lost disk", "rm run/*"])
+def test_a_file_that_is_open_before_the_resume_keeps_growing(tmp_path, mirror, pattern):
+    (folder := tmp_path / "run").mkdir()
+    for step in range(1, 4):
+        for path in folder.glob(pattern):
+            path.unlink()
+        with open(folder / "m.csv", "a", buffering=1) as file, Job(folder, mirror) as job:
+            job.resume()
+            file.write(f"{step}\n")
+            job.save(step)
+    assert (folder / "m.csv").read_text() == "1\n2\n3\n"

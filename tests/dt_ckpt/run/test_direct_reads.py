@@ -194,5 +194,5 @@ def test_the_first_save_opens_only_the_checkpoints_that_decide(tmp_path, monkeyp
     monkeypatch.setattr("dt_ckpt._files.folder.outline", lambda path: opened.append(path.name) or _format.outline(path))
     with Checkpointer(tmp_path, {}, **rules) as ckpt:
         ckpt.save(ckpt.resume() + 1, metric=-30)
-    assert opened == ["step-00000025.pt"]
+    assert opened == ["step-00000029.pt", "step-00000025.pt"]  # the one that it continues, and the one to prune
     assert not (tmp_path / "step-00000025.pt").exists()

@@ -33,7 +33,7 @@ def _shared_seed() -> int:
     if dist.get_backend() == "mpi":  # it has no store
         dist.broadcast_object_list(seeds := [seed])
         return seeds[0]
-    key = f"dt/seed/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_seeds_drawn)}"
+    key = f"dt/seed/{next(_seeds_drawn)}"
     return int(group_store(dist.group.WORLD).compare_set(key, "", str(seed)))
 
 

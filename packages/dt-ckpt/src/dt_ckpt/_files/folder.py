@@ -125,13 +125,16 @@ class RunFolder:
             self._claim.close()
             self._claim = None
 
-    def set_aside(self, path: Path, reason: str) -> Path:
-        """Move a checkpoint into ``set-aside/``, where nothing looks at it or deletes it."""
+    def name_for_set_aside(self, path: Path, reason: str) -> Path:
+        """An unused name in ``set-aside/``, where nothing looks at a file or deletes it."""
         shelf = self.path / SET_ASIDE
         make_folder(shelf)
         names = (shelf / f"{reason}-{number}-{path.name}" for number in itertools.count(1))
-        target = next(name for name in names if not os.path.lexists(name))
-        os.rename(path, target)
+        return next(name for name in names if not os.path.lexists(name))
+
+    def set_aside(self, path: Path, reason: str) -> Path:
+        """Move a checkpoint there, and return its new path."""
+        os.rename(path, target := self.name_for_set_aside(path, reason))
         return target
 
     def commit(self, temporary: Path, final: Checkpoint, superseded: list[Path]) -> None:

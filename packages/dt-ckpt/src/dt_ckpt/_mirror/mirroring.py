@@ -14,6 +14,7 @@ from .._common.atomic import make_folder, staging, temporary_name
 from .._common.errors import CorruptCheckpointError, warn_user
 from .._common.paths import is_url
 from .._files.folder import RunFolder
+from .._files.format import LOCK
 from .._files.history import UNKNOWN_LEG, History
 from .._files.lookup import Checkpoint
 from .._files.retention import Retention
@@ -49,6 +50,7 @@ class Mirroring:
         self._folder = folder
         self._retention = retention
         self._ahead: History | None = None  # the folder's history, if that counts and the mirror lacks it
+        self._was_emptied = False  # whether the folder has been seen with no checkpoint, while the mirror had one
         self._uploads: Uploads | None = None  # once the mirror is claimed
         self._exit = ExitGuard(self.id, group)
 
@@ -78,6 +80,7 @@ class Mirroring:
             manifest = self._mirror.newest()
             claim = lineage.last_claim(self._folder, self._mirror, manifest)
         self.newest, self._ahead, histories = manifest.newest_history, None, self._folder.histories()
+        self._was_emptied |= self.newest is not None and not histories
         if self.newest is None or not histories:
             self._ahead = next(reversed(histories.values()), None)
             return
@@ -96,6 +99,7 @@ class Mirroring:
                 f"{theirs.last.last_step}) hold {problem}. Nothing has been changed. To continue the folder's, give it "
                 "a new mirror. To continue the mirror's, move the folder away."
             )
+        has_only_downloads = verdict == "mirror" and not (self._folder.path / LOCK).exists()  # an evaluator's own
         listed = {entry.step: entry.checksum for entry in manifest.checkpoints}
         for checkpoint, history in histories.items():
             if checkpoint.step in listed or history.last.id == UNKNOWN_LEG:
@@ -103,7 +107,7 @@ class Mirroring:
             else:
                 is_shared = theirs.includes(history.last)
             problem = f"The run has continued in {self._mirror.name} without {checkpoint.path}."
-            if not is_shared and read_only:
+            if not is_shared and read_only and not has_only_downloads:
                 damaged[checkpoint.path.name] = problem
             elif not is_shared:
                 warn_user(f"{problem} It is now {self._folder.set_aside(checkpoint.path, 'superseded')}.")
@@ -167,8 +171,12 @@ class Mirroring:
                 found.step not in theirs or theirs[found.step].checksum != _checksum(found)
             ):
                 self.offer(found, sync)
-        best = self._retention.ranked(summaries)[:1]
-        if best and best[0] not in own:  # for Checkpointer.best
+
+    def fetch_best(self, step: int) -> None:
+        """Bring the best checkpoint up to that step into the folder, for ``Checkpointer.best``."""
+        theirs = {entry.step: entry for entry in self._entries() if entry.step <= step}
+        best = self._retention.ranked(summaries_of(theirs.values()))[:1]
+        if best and not os.path.lexists(self._folder.path / theirs[best[0]].name):
             try:
                 self._fetch(theirs[best[0]], {})
             except CorruptCheckpointError as error:
@@ -176,7 +184,8 @@ class Mirroring:
 
     def _restore_small_files(self, manifest: Manifest) -> None:
         claim = lineage.last_claim(self._folder, self._mirror, manifest)
-        if claim is None or manifest.last_writer > claim:  # they come from another disk
+        is_from_another_disk = claim is None or manifest.last_writer > claim
+        if is_from_another_disk or self._was_emptied:
             small_files.restore(self._folder, manifest.files, self._mirror, replace=self._ahead is None)
 
     def admit(self, step: int, sync: Sync) -> None:

@@ -26,6 +26,7 @@ from .protocol import Mirror, Piece, StoredFile
 _PIECE_BYTES = 8 << 20  # also the size of the largest file that is not a log
 _MOST_BYTES = 256 << 20  # of all that are not logs
 _MOST_FILES = 2000
+_CONSOLE_SUFFIXES = (".log", ".out", ".err")  # of logs whose two versions can be joined
 _LOG = re.compile(r".*\.(log|jsonl|csv|txt|out|err)|(.*/)?events\.out\.tfevents\..*", re.DOTALL)
 
 
@@ -147,20 +148,19 @@ def restore(folder: RunFolder, stored: Mapping[str, StoredFile], mirror: Mirror,
 
 
 def _put_in_place(fetched: Path, path: Path, folder: RunFolder) -> None:
-    """Nothing that only the folder's version holds is lost."""
+    """The job may have the file open already, so it is rewritten and not replaced. No line of it is lost."""
     if not path.exists():
         os.rename(fetched, path)
         return
     with open(fetched, "r+b") as new, open(path, "r+b") as old:
         own_lines = itertools.dropwhile(lambda line: new.readline().startswith(line), old)
-        first_own_line = next(own_lines, None)
-        if path.suffix == ".log":  # this job may be printing into it already, so it must stay the same file
+        if (first_own_line := next(own_lines, None)) and path.suffix in _CONSOLE_SUFFIXES:
             new.seek(0, os.SEEK_END)
-            new.writelines(itertools.chain([first_own_line or b""], own_lines))
-            new.seek(0)
-            old.seek(0)
-            shutil.copyfileobj(new, old)
-            return
-    if first_own_line is not None:
-        folder.set_aside(path, "superseded")
-    os.replace(fetched, path)
+            new.writelines(itertools.chain([first_own_line], own_lines))
+        elif first_own_line:
+            shutil.copyfile(path, copy := folder.name_for_set_aside(path, "superseded"))
+            say(f"{path} is now the mirror's version. This folder's own is {copy}.")
+        new.seek(0)
+        old.seek(0)
+        old.truncate()
+        shutil.copyfileobj(new, old)

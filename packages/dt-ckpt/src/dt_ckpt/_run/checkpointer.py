@@ -97,8 +97,6 @@ class Checkpointer:
 
             mirroring = Mirroring(mirror, folder, retention, group)
         self._run = Run(folder, retention, mirroring)
-        if not read_only:
-            note_resume(None)
         self._snapshots = Snapshots() if background else None
         self._read_only = read_only
         self._group = group
@@ -186,12 +184,14 @@ class Checkpointer:
             with sync.all_or_none(), sync.at_work():
                 if is_writer and run.mirroring is not None:
                     run.mirroring.take_over(-1 if loaded is None else restore.step, sync)
+                if sync.index == 0 and run.mirroring is not None:
+                    run.mirroring.fetch_best(restore.step)
                 for each in restore.steps:
                     each.run()
                 self._rng.restore(restore.rng, restore.step)  # last, since loading an object may draw
 
         if is_writer:
-            note_resume(run.continue_from(loaded and loaded.checkpoint))
+            note_resume(run.folder.path, run.continue_from(loaded and loaded.checkpoint))
         if loaded is not None and sync.index == 0:
             _report(restore, loaded.checkpoint, run)
         if self._observer is not None:
@@ -259,6 +259,8 @@ class Checkpointer:
         try:
             self._wait(is_closing=True)
         finally:
+            if not self._read_only:
+                note_resume(self._run.folder.path, None)
             self._run.folder.release()
             self._tracked.watcher.stop()
             if self._snapshots is not None:

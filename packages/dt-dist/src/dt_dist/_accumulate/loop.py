@@ -8,7 +8,7 @@ import hashlib
 import random
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from .._common.torch_internals import collectives_started
 from .._sync.rank_errors import RankError, name_ranks
 from .._sync.sync import Sync
 from . import tree_sum
+from .buffers import Assignment
 from .replica import Replica
 
 T = TypeVar("T")
@@ -34,8 +35,16 @@ class _LeftEarlyError(RankError):
     pass
 
 
+class _Report(NamedTuple):
+    """What a rank tells the others after its last microbatch."""
+
+    spans: list[tuple[int, int]]  # of its subtrees
+    unused: list[int]  # the numbers of the parameters with no gradient
+    assignments: list[Assignment]
+
+
 def accumulate(
-    model: nn.Module | Iterable[nn.Module],
+    model: nn.Module | Sequence[nn.Module],
     microbatches: Sequence[T],
     *,
     seed: int,
@@ -69,6 +78,8 @@ def accumulate(
                 f"accumulate needs a list of microbatches, and got a {type(microbatches).__name__}. Pass "
                 "microbatches= to step_loader, or split the batch."
             )
+        if not isinstance(model, nn.Module) and not (isinstance(model, list | tuple) and model):
+            raise TypeError(f"accumulate needs a module or a list of them, and got {model!r}.")
         seed, step = whole_number("seed", seed), whole_number("step", step, 0)
         replica = Replica([model] if isinstance(model, nn.Module) else list(model))
         digest = [seed, step, None if sync.is_alone else replica.checksum()]
@@ -100,23 +111,27 @@ def accumulate(
                 with _apart_from_other_ranks(sync):
                     yield microbatch
                 tree_sum.push(subtrees, tree_sum.Subtree(index, 1, replica.take_gradients()))
-                replica.rewind_buffers(keep=index == 0)
+                replica.buffers.check()
+                if index == 0:
+                    replica.buffers.keep()
+                replica.buffers.rewind()
             used = {number for each in subtrees for number, total in enumerate(each.sums) if total is not None}
             unused = [number for number in range(len(replica.parameters)) if number not in used]
-            closings.sent = [(each.start, each.size) for each in subtrees], unused
+            closings.sent = _Report([(each.start, each.size) for each in subtrees], unused, replica.buffers.assignments)
     except BaseException as error:  # the step is dropped on all ranks, so that a loop which catches this can continue
         replica.put_back(earlier_gradients)
         if isinstance(error, _LeftEarlyError) and isinstance(error.__cause__, GeneratorExit):
             return  # nobody could catch it on this rank, where the optimizer's step raises instead
         raise
 
-    unused_by_all = set.intersection(*(set(unused) for _, unused in closings.received))
+    reports = [_Report(*fields) for fields in closings.received]
+    unused_by_all = set.intersection(*(set(report.unused) for report in reports))
     buckets = [[number for number in bucket if number not in unused_by_all] for bucket in replica.buckets]
     replica.put_back(earlier_gradients)
-    spans = [each for each, _ in closings.received]
+    spans = [report.spans for report in reports]
     for parameter, mean in tree_sum.means(subtrees, spans, replica.parameters, buckets, sync):
         parameter.grad = mean if parameter.grad is None else mean.add_(parameter.grad)
-    replica.share_first_buffers(sync)
+    replica.buffers.finish([Assignment(*fields) for fields in reports[0].assignments], sync)
     reseed(sum(counts))
     _guard().finish(replica.parameters)
     note_any_world_size()

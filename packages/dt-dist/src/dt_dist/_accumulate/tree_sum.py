@@ -66,7 +66,7 @@ def buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
     """The tensors' numbers, in groups that have one dtype and device and fit a bucket, or are alone in it."""
     filling: dict[object, tuple[list[int], int]] = {}
     for number, tensor in enumerate(tensors):
-        bucket, size = filling.get(kind := (tensor.dtype, tensor.device), ([], 0))
+        bucket, size = filling.get(kind := (tensor.dtype, gradient_dtype(tensor), tensor.device), ([], 0))
         if bucket and size + tensor.nbytes > _BUCKET_BYTES:
             yield bucket
             bucket, size = [], 0
@@ -89,9 +89,11 @@ def means(
         else:
             total = _total_over_ranks(rows, spans, sync)
         # Each rank scales on the parameters' device, since a GPU rounds that step differently from a CPU.
-        mean = total[:length].to(members[0].device).mul_(1 / count).to(members[0].dtype)
+        mean = total[:length].to(members[0].device).mul_(1 / count).to(gradient_dtype(members[0]))
         for parameter, gradient in zip(members, split_like(mean, members), strict=True):
-            yield parameter, gradient if parameter.is_contiguous() else torch.empty_like(parameter).copy_(gradient)
+            if not parameter.is_contiguous():
+                gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
+            yield parameter, gradient
 
 
 @torch.no_grad()
@@ -105,9 +107,14 @@ def _take_flat(subtree: Subtree, bucket: list[int], members: list[Tensor], paddi
     return concatenate([*parts, parts[0].new_zeros(padding)] if padding else parts)
 
 
+def gradient_dtype(tensor: Tensor) -> torch.dtype:
+    """Newer versions of torch let a parameter choose it."""
+    return (getattr(tensor, "grad_dtype", None) if tensor.is_leaf else None) or tensor.dtype
+
+
 def sum_dtype(parameter: Tensor) -> torch.dtype:
     """A sum in float16 could overflow where the mean does not."""
-    return torch.float32 if parameter.dtype == torch.float16 else parameter.dtype
+    return torch.float32 if (dtype := gradient_dtype(parameter)) == torch.float16 else dtype
 
 
 def _total_over_ranks(rows: list[Tensor], spans: Spans, sync: Sync) -> Tensor:

@@ -5,7 +5,7 @@ Each rank posts a message, and all read the same decision:
 1. A rank appends its message to one key, and then counts its arrival.
 2. The rank that arrives last reads all messages and writes the decision. The others wait for that key. So only one
    rank reads all messages, and the traffic is linear in the ranks.
-3. A rank whose timeout has passed decides on the messages that are in. The decision is written only if there is none yet,
+3. A rank that times out decides on the messages that are in. The decision is written only if there is none yet,
    so all ranks read the same one, also one that arrives after the others have given up.
 4. A rank counts its departure, and the last one deletes the keys.
 5. Unless the launcher serves the store, the lowest rank may be its *host*, and about to exit. So it stays until the

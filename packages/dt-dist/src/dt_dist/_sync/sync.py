@@ -10,6 +10,7 @@ import contextlib
 import copy
 import dataclasses
 import json
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar, cast
@@ -189,8 +190,9 @@ class Sync:
             yield exchange
             json.dumps(exchange.sent)  # what cannot travel is a failure like any other
         except BaseException as error:
-            with contextlib.suppress(RankError):
-                self._agree(_Message(call=self.call, failure=as_failure(error, self.rank)), merge)
+            if not sys.is_finalizing():  # then the others learn it from this process's end
+                with contextlib.suppress(RankError):
+                    self._agree(_Message(call=self.call, failure=as_failure(error, self.rank)), merge)
             raise
         decision = self._agree(_Message(call=self.call, value=exchange.sent), merge)
         if "failure" in decision:

@@ -21,7 +21,7 @@ _RESIZING = "__dt_resizing__"
 _RESEEDS = "dt_step_reseeds"
 _ANY_WORLD_SIZE = "dt_any_world_size"
 _PREEMPTED = "dt_preempted"
-_RESUME = "dt_last_resume"
+_RESUMES = "dt_resumes"
 _OBSERVER = "dt_checkpoint_observer"
 
 
@@ -81,15 +81,19 @@ class Resume(NamedTuple):
     newest: str  # names the checkpoint that a resume with no step would have taken
 
 
-def note_resume(resume: Resume | None) -> None:
-    """Tell the metric writers. None says that a new run is being set up."""
-    vars(sys)[_RESUME] = resume
+def note_resume(folder: Path, resume: Resume | None) -> None:
+    """Tell the metric writers. None says that the folder's ``Checkpointer`` has been closed."""
+    resumes = vars(sys).setdefault(_RESUMES, {})
+    resumes.pop(folder := folder.resolve(), None)
+    if resume is not None:
+        resumes[folder] = resume
 
 
-def last_resume() -> Resume | None:
-    """What ``note_resume`` was last given."""
-    found: Resume | None = vars(sys).get(_RESUME)
-    return found
+def resume_for(path: Path) -> Resume | None:
+    """That of the run whose folder holds this path, or else the latest."""
+    resumes: dict[Path, Resume] = vars(sys).get(_RESUMES, {})
+    own = (resumes[folder] for folder in (path, *path.parents) if folder in resumes)
+    return next(own, None) or next(reversed(resumes.values()), None)
 
 
 class Observer(Protocol):

@@ -37,6 +37,8 @@ class Request:
 
     def start(self) -> bool:
         """False if there is no thread for it."""
+        if sys.is_finalizing():  # daemon threads no longer run
+            return False
         try:
             inbox = _idle_inboxes.pop()
         except IndexError:

@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Iterator
 
-from .._common.conventions import CHECK_VARIABLE, last_resume
+from .._common.conventions import CHECK_VARIABLE
 from .endings import Status
 from .journal import Identity, Journal
 from .point_log import Point, Selection
@@ -56,7 +56,7 @@ class TrackerWriter(Writer):
     def _read_log(self, step: int) -> Replay:
         """Continue the folder's run of the tracker, or begin one."""
         self._stop_sending("finished")
-        journal, resume = self._log, last_resume()
+        journal, resume = self._log, self._resume
         if journal.path.exists():
             journal.refresh()
         else:

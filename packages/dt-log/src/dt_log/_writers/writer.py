@@ -16,7 +16,7 @@ from typing import SupportsFloat
 
 from .._common import lock
 from .._common.checks import whole_number
-from .._common.conventions import last_resume
+from .._common.conventions import Resume, resume_for
 from .._common.paths import local_path
 from .._common.switch import Switch
 from .._console.printing import is_main_rank
@@ -52,7 +52,9 @@ class Writer(Switch):
         # What was logged at start_step itself stays, because the checkpoint may have been taken after that.
         self.first_replayed = sys.maxsize if start_step is None else self.start_step + bool(start_step)
         self._last_steps: dict[str, int] = {}
+        self._recorded: dict[str, int] = {}  # each name's last step since the log was read
         self._replay: Replay | None = None
+        self._resume: Resume | None = None  # under which that was
         self._active = is_main_rank()
         self._closed = self._warned = self._is_open = self._is_at_exit = False
         self._next_try = time.monotonic()
@@ -90,9 +92,13 @@ class Writer(Switch):
 
     def _store(self, step: int, values: dict[str, float], record: Callable[[dict[str, float]], object]) -> None:
         replay = self._current_replay(step)
-        self._replace_if_different(step, values, replay.compare(step, values))
+        if self._resume is not None and step < self._resume.step and not self._resume.is_rollback:
+            replay.recall(step, values)  # such as a baseline at step 0, which must not replace what came after it
+        else:
+            self._replace_if_different(step, values, replay.compare(step, values))
         if new := {name: value for name, value in values.items() if not self._holds(step, name)}:
             self._log.append(step, new)
+            self._recorded |= dict.fromkeys(new, step)
             record(new)
 
     def _replace_if_different(self, step: int, values: dict[str, float], difference: float) -> None:
@@ -126,7 +132,13 @@ class Writer(Switch):
 
     def _current_replay(self, step: int) -> Replay:
         """Until there has been a resume, which may bring the log back from a mirror, it is not read needlessly."""
-        if self._replay is None or not self._log.is_current():
+        resume = resume_for(self.path) or self._resume
+        has_resumed_again = self._replay is not None and resume is not self._resume
+        self._resume = resume
+        if has_resumed_again:  # all that has been logged so far is now an earlier start's
+            self._has_start_step, self.start_step = False, 0
+            self._last_steps |= self._recorded
+        if self._replay is None or has_resumed_again or not self._log.is_current():
             self._replay = self._read_log(step)
         return self._replay
 
@@ -152,7 +164,7 @@ class Writer(Switch):
         if not isinstance(last_steps, Mapping):
             raise TypeError(f"{type(self).__name__}.open must return each name's last step, as a dict.")
         self._last_steps, self._log = dict(last_steps), self._new_log()
-        if self._has_start_step or last_resume():
+        if self._has_start_step or resume_for(self.path):
             self._current_replay(self.start_step)
         self._is_open = True
         self._undo.callback(self._end)
@@ -194,8 +206,7 @@ class FileWriter(Writer):
     _first_restored: int | None = None  # the step from which the log has been put back
 
     def _read_log(self, step: int) -> Replay:
-        resume = last_resume()
-        self._first_restored = rollbacks.settle(self._log.path, resume) if resume else None
+        self._first_restored = rollbacks.settle(self._log.path, self._resume) if self._resume else None
         return super()._read_log(step)
 
     def _earlier_steps(self) -> dict[str, int]:
