@@ -48,7 +48,8 @@ def test_killed_and_resumed_equals_unbroken(ranks, tmp_path, name, kills):
         {step: dt_ckpt.load(path) for step, path in dt_ckpt.list_checkpoints(tmp_path / run)}
         for run in ("unbroken", "killed")
     )
-    assert differences(unbroken, resumed)["first"] is None
+    assert unbroken.keys() == resumed.keys()
+    assert [step for step in unbroken if differences(unbroken[step], resumed[step])["differences"]] == []
     if name == "train_epochs.py":
         assert resumed[max(resumed)]["progress"]["bad_epochs"] == 3
 
