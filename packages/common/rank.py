@@ -35,8 +35,8 @@ _VARIABLES = {
 }
 
 
-class Place(NamedTuple):
-    """A process's place in the job. The local fields are None where the launcher does not give them."""
+class RankInfo(NamedTuple):
+    """A process's ranks and the job's size. The local fields are None where the launcher does not give them."""
 
     rank: int = 0
     world_size: int = 1
@@ -54,8 +54,8 @@ def _number(env: Mapping[str, str], name: str) -> int | None:
     return int(text)
 
 
-def _read(env: Mapping[str, str], launcher: str) -> Place | None:
-    """The place that this launcher's variables give, or None if they are not set."""
+def _read(env: Mapping[str, str], launcher: str) -> RankInfo | None:
+    """The ranks that this launcher's variables give, or None if they are not set."""
     names = _VARIABLES[launcher]
     rank, size = _number(env, names.rank), _number(env, names.world_size)
     if rank is None and size in (None, 1):
@@ -69,32 +69,32 @@ def _read(env: Mapping[str, str], launcher: str) -> Place | None:
     local_rank = _number(env, names.local_rank)
     if local_rank is None:
         local_rank = _number(env, "LOCAL_RANK")
-    return Place(rank, size, local_rank, _number(env, names.local_world_size), launcher)
+    return RankInfo(rank, size, local_rank, _number(env, names.local_world_size), launcher)
 
 
 def _half_set(env: Mapping[str, str], given: str, missing: str) -> RuntimeError:
     return RuntimeError(f"{given}={env[given]} is set but {missing} is not. Set both, or neither for one process.")
 
 
-def from_environment(env: Mapping[str, str]) -> Place:
+def from_environment(env: Mapping[str, str]) -> RankInfo:
     """Read the launcher's variables: RANK and WORLD_SIZE, Open MPI, PMI, a SLURM step, then PALS and PMIx."""
     if _number(env, "RANK") is not None:
-        return _read(env, "env") or Place()
-    place = _from_launcher(env)
+        return _read(env, "env") or RankInfo()
+    rank_info = _from_launcher(env)
     size = _number(env, "WORLD_SIZE")  # job scripts often export it for all tasks
-    if size in (None, 1) or (place is not None and size == place.world_size):
-        return place or Place()
-    if place is None:
+    if size in (None, 1) or (rank_info is not None and size == rank_info.world_size):
+        return rank_info or RankInfo()
+    if rank_info is None:
         raise _half_set(env, given="WORLD_SIZE", missing="RANK")
     raise RuntimeError(
-        f"WORLD_SIZE={size} is set but RANK is not, and {place.launcher} has started {place.world_size} rank(s). "
-        "Make the two agree, or unset WORLD_SIZE."
+        f"WORLD_SIZE={size} is set but RANK is not, and {rank_info.launcher} has started {rank_info.world_size} "
+        "rank(s). Make the two agree, or unset WORLD_SIZE."
     )
 
 
-def _from_launcher(env: Mapping[str, str]) -> Place | None:
-    if place := _read(env, "openmpi"):
-        return place
+def _from_launcher(env: Mapping[str, str]) -> RankInfo | None:
+    if rank_info := _read(env, "openmpi"):
+        return rank_info
     step = _number(env, "SLURM_STEP_ID")
     in_step = step is not None and step < _FIRST_PSEUDO_STEP and "SLURM_STEP_NUM_TASKS" in env
     slurm = _read(env, "slurm") if in_step else None
@@ -104,8 +104,8 @@ def _from_launcher(env: Mapping[str, str]) -> Place | None:
     return pmi or slurm or _without_size(env, "pals") or _without_size(env, "pmix")
 
 
-def _without_size(env: Mapping[str, str], launcher: str) -> Place | None:
-    """For a launcher that leaves the size to the user. Without one, only rank 0 can be a single process."""
+def _without_size(env: Mapping[str, str], launcher: str) -> RankInfo | None:
+    """Read a launcher that leaves the size to the user. Without a size, only rank 0 can be a single process."""
     names = _VARIABLES[launcher]
     rank = _number(env, names.rank)
     if rank is None:
@@ -128,8 +128,8 @@ def live_distributed() -> ModuleType | None:
     return None
 
 
-def current() -> Place:
-    """The place in the live group, whoever made it, or else the one that the launcher gave."""
+def current() -> RankInfo:
+    """The ranks in the live group, whoever made it, or else those that the launcher gave."""
     dist = live_distributed()
     if dist is None:
         return from_environment(os.environ)
@@ -137,10 +137,10 @@ def current() -> Place:
     try:
         launched = from_environment(os.environ)
     except RuntimeError:  # the group settles what a half-set environment leaves open
-        launched = Place()
+        launched = RankInfo()
     if (launched.rank, launched.world_size) == (rank, size):
         return launched
-    return Place(rank, size, _number(os.environ, "LOCAL_RANK"), _number(os.environ, "LOCAL_WORLD_SIZE"), "external")
+    return RankInfo(rank, size, _number(os.environ, "LOCAL_RANK"), _number(os.environ, "LOCAL_WORLD_SIZE"), "external")
 
 
 def rank() -> int:
@@ -157,5 +157,5 @@ def world_size() -> int:
 
 def local_rank() -> int:
     """This process's rank on its host. Where nothing says, all ranks are taken to share one host."""
-    place = current()
-    return place.rank if place.local_rank is None else place.local_rank
+    rank_info = current()
+    return rank_info.rank if rank_info.local_rank is None else rank_info.local_rank

@@ -54,7 +54,7 @@ def beat(connection: Connection, key: str) -> None:
 
 
 class Round(Generic[Message, Decision]):
-    """One rank's part. ``decide`` turns the messages so far, by rank, into the decision. Both travel as JSON."""
+    """One rank's part in a round. ``decide`` turns the messages so far, by rank, into the decision. Both are JSON."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Round(Generic[Message, Decision]):
         self._all_arrived = False  # in time for the decision, and as far as this rank has learned
 
     def counts(self) -> Counts:
-        """As they are now."""
+        """Read the round's counters."""
         return _add(self._connection, self._key, 0)
 
     def arrive(self, message: Message) -> None:
@@ -87,7 +87,7 @@ class Round(Generic[Message, Decision]):
             self._write_decision()
 
     def messages(self) -> dict[int, Message]:
-        """Those that are in, by rank."""
+        """Read the messages that have been posted, by rank."""
         messages = {}
         for line in self._store.get(f"{self._key}/messages").splitlines():
             rank, message = json.loads(line)
@@ -107,7 +107,7 @@ class Round(Generic[Message, Decision]):
         return decision
 
     def leave(self) -> bool:
-        """Be done with the round. Returns whether this rank was the last."""
+        """Leave the round. Returns whether this rank was the last."""
         with contextlib.suppress(RuntimeError):  # the store may go as soon as it has counted this rank
             if _add(self._connection, self._key, _DEPARTURE).departures == self._size:
                 self._clear_up()

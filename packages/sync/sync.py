@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 ROUNDS = "meeting"  # the topic of their keys, which packages of earlier releases in the same job use too
 _BEAT_SECONDS = 0.5
@@ -62,6 +61,11 @@ class Exchange:
 
     sent: Any = None
     received: Any = None
+
+    @property
+    def all_equal(self) -> bool:
+        """Whether all ranks have sent the same value."""
+        return all(value == self.received[0] for value in self.received)
 
 
 class Sync:
@@ -115,7 +119,7 @@ class Sync:
         return f"{self.state.prefix}/{topic}/{self.state.keys_used[topic]}"
 
     def for_a_thread(self) -> Sync:
-        """The same ranks, with a sequence of syncs of their own. Call it on all, straight after a sync."""
+        """A sync of the same ranks with a sequence of its own. Call it on all ranks, straight after a sync."""
         branch = copy.copy(self)
         if not self.is_alone:
             prefix = f"{self.state.prefix}/thread/{self.state.keys_used[ROUNDS]}"
@@ -158,7 +162,7 @@ class Sync:
         What a rank assigns to ``sent`` within the block, all ranks find in ``received`` after it, in the order of
         ``ranks``. It travels as JSON, so a tuple comes back as a list.
         """
-        with self._merging(_variants) as exchange:
+        with self.reducing(_variants) as exchange:
             yield exchange
         values = [None] * self.size
         for value, indices in exchange.received:
@@ -166,17 +170,19 @@ class Sync:
                 values[index] = value
         exchange.received = values
 
-    def merge(self, prepare: Callable[[], T], merge: Callable[[list[T]], R]) -> R:
-        """Wait for all ranks, and return ``merge`` of each one's ``prepare()``. If one raises, all do.
+    def all_gather(self, value: T) -> dict[int, T]:
+        """Wait for all ranks, and return each one's value by rising rank."""
+        with self.all_or_none() as exchange:
+            exchange.sent = value
+        return dict(sorted(zip(self.ranks, exchange.received, strict=True)))
 
-        Any one rank runs ``merge``. The values and the result travel as JSON, so a tuple comes back as a list.
-        """
-        with self._merging(merge) as exchange:
-            exchange.sent = prepare()
-        return cast(R, exchange.received)
+    def barrier(self) -> None:
+        """Wait for all ranks."""
+        self.all_gather(None)
 
     @contextlib.contextmanager
-    def _merging(self, merge: Callable[[list[Any]], object]) -> Iterator[Exchange]:
+    def reducing(self, merge: Callable[[list[Any]], object]) -> Iterator[Exchange]:
+        """Like ``all_or_none``, but one rank runs ``merge`` on all that was sent, and all receive its result."""
         exchange = Exchange()
         if self.is_alone:
             yield exchange
@@ -198,14 +204,6 @@ class Sync:
         if "failure" in decision:
             raise as_exception(decision["failure"], self.call)
         exchange.received = decision["value"]
-
-    def exchange(self, prepare: Callable[[], T]) -> dict[int, T]:
-        """Every rank's ``prepare()``, by rising rank."""
-        if self.is_alone:
-            return {self.rank: prepare()}
-        with self.all_or_none() as exchange:
-            exchange.sent = prepare()
-        return dict(sorted(zip(self.ranks, exchange.received, strict=True)))
 
     def _call_roll(self) -> None:
         """Agree on a prefix for this start of the job, if that has yet to be done. See ``groups``."""

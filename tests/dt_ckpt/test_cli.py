@@ -65,7 +65,7 @@ def test_verify(folder, call):
     os.truncate(folder / "step-00000001.pt", 99)
     status, rows = call("verify", folder, folder / "absent")
     assert status == 1
-    assert [row["status"] for row in rows] == ["damaged", "sound", "unreadable"]
+    assert [row["status"] for row in rows] == ["damaged", "valid", "unreadable"]
 
 
 def test_diff_sees_past_the_keys_that_older_checkpoints_lack(folder, call):

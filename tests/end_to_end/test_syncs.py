@@ -245,7 +245,7 @@ def _mpi(rank):
     patch(dist, "get_backend", lambda group=None: "mpi")
     patch(sync.groups, "group_store", None)
     patch(sync.groups.socket, "gethostname", lambda: "127.0.0.1")
-    return sync.Sync("test").exchange(lambda: rank)
+    return sync.Sync("test").all_gather(rank)
 
 
 def test_a_backend_without_a_store_gets_one(ranks):

@@ -6,6 +6,7 @@ All their numbers are small multiples of powers of two, so every machine compute
 
 import collections
 import dataclasses
+import itertools
 import random
 import warnings
 from pathlib import Path
@@ -17,8 +18,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils.data import DataLoader
 
 import dt_ckpt
+import dt_rand
 
 
 @dataclasses.dataclass
@@ -137,6 +140,32 @@ def sharded(rank, folder, stop):
             if step + 1 == stop:
                 ckpt.save(stop)
     return start, _values(model.weight.to_local(), model.calls), own
+
+
+class _Backwards:
+    """A sampler that counts its own epochs."""
+
+    def __init__(self):
+        self.epochs = 0
+
+    def __iter__(self):
+        self.epochs += 1
+        return iter(range(10 * self.epochs + 7, 10 * self.epochs - 1, -1))
+
+
+def loaders(rank, folder, stop):
+    """It stops within an epoch of four batches."""
+    data = range(100 * rank, 100 * rank + 50)
+    plain = dt_rand.ResumableLoader(DataLoader(data, 2, sampler=_Backwards()))
+    seeded = dt_rand.ResumableLoader(DataLoader(data[:8], 2), seed=0)
+    steps, seen = dt_rand.step_loader(range(50), 4, seed=0), []
+    with dt_ckpt.Checkpointer(folder, {"plain": plain, "seeded": seeded, "steps": steps, "seen": seen}) as ckpt:
+        start = ckpt.resume()
+        endless = [itertools.chain.from_iterable(itertools.repeat(loader)) for loader in (plain, seeded, steps)]
+        for _, *batches in zip(range(start, stop), *endless, strict=False):
+            seen.append(torch.cat(batches).tolist())
+        ckpt.save(stop)
+    return start, seen
 
 
 def store(folder, *programs):

@@ -91,7 +91,7 @@ def test_installs_and_works_alone(tmp_path, checkout, pip, name, way):
     check = f"import importlib.util as u; assert [n for n in {[*NAMES, 'pytest']} if u.find_spec(n)] == {names}\n"
     run([python, "-I", "-c", check + "".join(map(use, names))], cwd=tmp_path)
     if "dt_ckpt" in names:
-        assert "sound" in run([python.with_name("dt-ckpt"), "verify", "run"], cwd=tmp_path)
+        assert "valid" in run([python.with_name("dt-ckpt"), "verify", "run"], cwd=tmp_path)
     assert os.access(python.with_name("dt-dist"), os.X_OK) == ("dt_dist" in names)
 
 

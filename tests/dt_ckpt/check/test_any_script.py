@@ -170,7 +170,7 @@ def test_an_omission_is_named_first_with_its_line(check, name):
     first = found["suspects"][0]
     assert (found["verdict"], first["name"][: len(suspect)]) == (verdict, suspect), text
     assert "state" not in first["fix"].replace("its state", "")
-    if "stream" not in suspect:
+    if "RNG" not in suspect:
         assert f"{suspect.partition('.')[0]} = " in plain_script(**edits).splitlines()[first["line"] - 1], text
     assert verdict == "diverges" or len(found["suspects"]) == 1, text
 

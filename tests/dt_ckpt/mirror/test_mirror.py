@@ -296,7 +296,7 @@ def test_the_commands_and_load(job, mirror, tmp_path, capsys):
     assert dt_ckpt.load(f"{mirror}/{key}")["step"] == 1
     change(mirror, key, flip)
     status, results = call("verify", mirror)
-    assert (status, [result["status"] for result in results]) == (1, ["damaged", "sound"])
+    assert (status, [result["status"] for result in results]) == (1, ["damaged", "valid"])
     assert results[0]["message"].startswith(first)
     for command in ("ls", "show", "verify"):
         assert call(command, f"{mirror}-mistyped")[0] == 1

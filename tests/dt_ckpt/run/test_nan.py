@@ -35,7 +35,7 @@ def _diverge(rank, folder, holder, background):
         if holder == "state" or rank == dist.get_world_size() - 1:
             values[0, 1] = math.nan
         for step in (3, 4, 5, 6):
-            with warns(rf"hold NaN at step {step}.*resume\(2\) goes back"):
+            with warns(rf"hold NaN at step {step}.*resume\(2\) rolls back"):
                 ckpt.save(step)
                 ckpt.wait()
         assert [found.step for found in dt_ckpt.list_checkpoints(folder)] == [2, 4, 5, 6]

@@ -68,7 +68,7 @@ def meet(size, late_seconds):
         time.sleep(late_seconds if rank == 1 else 0)
         traffic.requests = traffic.bytes = traffic.checks = 0
         began = time.monotonic()
-        assert sync.exchange(lambda: "step 100") == dict.fromkeys(everyone, "step 100")
+        assert sync.all_gather("step 100") == dict.fromkeys(everyone, "step 100")
         traffic.seconds = time.monotonic() - began
         return traffic
 

@@ -4,7 +4,7 @@ import pytest
 
 import dt_dist
 from dt_dist._common import rank as _rank
-from dt_dist._common.rank import Place
+from dt_dist._common.rank import RankInfo
 from dt_dist._launch import launchers as _launchers
 
 from ...programs import ROOT, run, script
@@ -24,22 +24,22 @@ OMPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WOR
 @pytest.mark.parametrize(
     ("env", "place"),
     [
-        ({}, Place()),
-        ({"WORLD_SIZE": "1"}, Place()),
-        ({"RANK": "", "WORLD_SIZE": "", "LOCAL_RANK": "-1"}, Place()),
-        ({"RANK": " 3\r", "WORLD_SIZE": "4", **STEP, "SLURM_PROCID": "0"}, Place(3, 4, None, None, "env")),
-        ({**STEP, **OMPI}, Place(1, 2, 1, None, "openmpi")),
-        ({**STEP, "PMI_RANK": "0", "PMI_SIZE": "2", "MPI_LOCALRANKID": "0"}, Place(0, 2, 0, None, "pmi")),
-        ({**STEP, "PMI_RANK": "5", "PMI_SIZE": "8"}, Place(5, 8, 1, None, "slurm")),
-        (STEP, Place(5, 8, 1, None, "slurm")),
-        ({**STEP, "SLURM_STEP_ID": "4294967290"}, Place()),
-        ({"SLURM_NTASKS": "2", "SLURM_PROCID": "0"}, Place()),
-        ({**STEP, "WORLD_SIZE": "8"}, Place(5, 8, 1, None, "slurm")),
-        ({**OMPI, "WORLD_SIZE": "2", "PMIX_RANK": "1"}, Place(1, 2, 1, None, "openmpi")),
-        ({**STEP, "PMIX_RANK": "5"}, Place(5, 8, 1, None, "slurm")),
-        ({**PALS, "WORLD_SIZE": "8"}, Place(5, 8, 1, 4, "pals")),
-        ({"PMIX_RANK": "1", "WORLD_SIZE": "2"}, Place(1, 2, None, None, "pmix")),
-        ({**PALS, "RANK": "0", "WORLD_SIZE": "1"}, Place(0, 1, None, None, "env")),
+        ({}, RankInfo()),
+        ({"WORLD_SIZE": "1"}, RankInfo()),
+        ({"RANK": "", "WORLD_SIZE": "", "LOCAL_RANK": "-1"}, RankInfo()),
+        ({"RANK": " 3\r", "WORLD_SIZE": "4", **STEP, "SLURM_PROCID": "0"}, RankInfo(3, 4, None, None, "env")),
+        ({**STEP, **OMPI}, RankInfo(1, 2, 1, None, "openmpi")),
+        ({**STEP, "PMI_RANK": "0", "PMI_SIZE": "2", "MPI_LOCALRANKID": "0"}, RankInfo(0, 2, 0, None, "pmi")),
+        ({**STEP, "PMI_RANK": "5", "PMI_SIZE": "8"}, RankInfo(5, 8, 1, None, "slurm")),
+        (STEP, RankInfo(5, 8, 1, None, "slurm")),
+        ({**STEP, "SLURM_STEP_ID": "4294967290"}, RankInfo()),
+        ({"SLURM_NTASKS": "2", "SLURM_PROCID": "0"}, RankInfo()),
+        ({**STEP, "WORLD_SIZE": "8"}, RankInfo(5, 8, 1, None, "slurm")),
+        ({**OMPI, "WORLD_SIZE": "2", "PMIX_RANK": "1"}, RankInfo(1, 2, 1, None, "openmpi")),
+        ({**STEP, "PMIX_RANK": "5"}, RankInfo(5, 8, 1, None, "slurm")),
+        ({**PALS, "WORLD_SIZE": "8"}, RankInfo(5, 8, 1, 4, "pals")),
+        ({"PMIX_RANK": "1", "WORLD_SIZE": "2"}, RankInfo(1, 2, None, None, "pmix")),
+        ({**PALS, "RANK": "0", "WORLD_SIZE": "1"}, RankInfo(0, 1, None, None, "env")),
     ],
 )
 def test_places(env, place):

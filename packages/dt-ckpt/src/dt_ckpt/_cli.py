@@ -115,7 +115,7 @@ def _ls(args: argparse.Namespace) -> _Result:
     if held_by is not None:
         lines.append(f"A live job holds this folder: {held_by}.")
     elif Path(args.folder, LOCK).exists():
-        lines.append("No live job holds this folder, as far as its locks tell.")
+        lines.append("No live job holds this folder's lock.")
     return _Result(rows, lines)
 
 
@@ -137,7 +137,7 @@ def _verify_one(name: str, get_file: AbstractContextManager[str | os.PathLike[st
     except OSError as error:
         return _Verified(name, "unreadable", str(error))
     if has_checksums:
-        return _Verified(name, "sound")
+        return _Verified(name, "valid")
     return _Verified(name, "unverifiable", "its format has no checksums")
 
 
@@ -160,7 +160,7 @@ def _verify(args: argparse.Namespace) -> _Result:
     for result in results:
         detail = f" ({result.message})" if result.message else ""
         lines.append(f"{result.path}: {result.status}{detail}")
-    ok = all(result.status in ("sound", "unverifiable") for result in results)
+    ok = all(result.status in ("valid", "unverifiable") for result in results)
     return _Result([result._asdict() for result in results], lines, 0 if ok else 1)
 
 
@@ -301,7 +301,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--entry", help="the entry to export (default: model)")
 
     command = add_command("fetch", _fetch, "download a file and print its path")
-    command.add_argument("urls", nargs="+", metavar="url", help="the URL, then any mirrors")
+    command.add_argument("urls", nargs="+", metavar="url", help="the URL, then any fallback URLs")
     command.add_argument("-o", "--output", help="the file's path (default: in the cache)")
     command.add_argument("--hash", help="algo:hex, or a bare MD5, SHA-1 or SHA-256 digest")
     command.add_argument("-H", "--header", type=_header, action="append", default=[], help="'Name: value'")

@@ -50,7 +50,7 @@ def parse_int_list(text: str | int | Iterable[int], *, limit: int = 10_000_000) 
 
 
 def _ranges_of_values(values: int | Iterable[int]) -> Iterator[range]:
-    """For a default that the program has given as numbers."""
+    """Read a default that the program has given as numbers."""
     if isinstance(values, range):
         yield values
         return

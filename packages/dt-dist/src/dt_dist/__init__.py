@@ -16,10 +16,10 @@ from ._faults.shield import shield_worker
 from ._faults.watchdog import Watchdog
 from ._launch.spawn import spawn
 from ._launch.world import World, cleanup, device, init
-from ._place import is_distributed, is_local_main, is_main, shard
+from ._rank_helpers import is_distributed, is_local_main, is_main, shard
 from ._sync.rank_errors import RankError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Interval",
     "Preemption",

@@ -22,7 +22,7 @@ from ._sync.rank_errors import contrast
 
 
 class _RankReport(NamedTuple):
-    place: str
+    location: str
     versions: str
     sum_is_right: bool
 
@@ -46,8 +46,8 @@ def _check_this_rank(world: World) -> _RankReport:
         versions += f", CUDA {torch.version.cuda}, NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"
     total = all_reduce(torch.full((1024,), world.rank + 1, device=world.device))
     expected = sum(range(1, world.world_size + 1))
-    place = f"rank {world.rank}: {socket.gethostname()}, local rank {world.local_rank}, pid {os.getpid()}, {device}"
-    return _RankReport(place, versions, sum_is_right=bool((total == expected).all()))
+    location = f"rank {world.rank}: {socket.gethostname()}, local rank {world.local_rank}, pid {os.getpid()}, {device}"
+    return _RankReport(location, versions, sum_is_right=bool((total == expected).all()))
 
 
 def _doctor(world: World) -> tuple[list[str], bool]:
@@ -57,7 +57,7 @@ def _doctor(world: World) -> tuple[list[str], bool]:
     same_versions = len(set(versions.values())) == 1
     sums_are_right = all(report.sum_is_right for report in reports)
     lines = [f"launcher {world.launcher}, backend {world.backend}, world size {world.world_size}"]
-    lines += [report.place for report in reports]
+    lines += [report.location for report in reports]
     lines.append(f"versions: {versions[0]}" if same_versions else f"versions DIFFER: {contrast(versions)}")
     lines.append("all-reduce: correct" if sums_are_right else "all-reduce: WRONG RESULT")
     if world.world_size > 1:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ._writers.wandb import WandbWriter
     from ._writers.writer import Writer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "JsonlWriter",
     "MetricLogger",

@@ -11,7 +11,7 @@ from ._seeding import seed_everything, seed_step, seed_worker, seeded
 from ._stacked import StackedRandomGenerator
 from ._streams import GlobalRNG
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "GlobalRNG",
     "KeyedNoise",

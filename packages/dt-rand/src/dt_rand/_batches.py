@@ -59,7 +59,7 @@ def cpu_as_default_device() -> contextlib.AbstractContextManager[object]:
 
 
 class CpuLoader(DataLoader[Any]):
-    """Starts under any default device."""
+    """A ``DataLoader`` that starts under any default device."""
 
     def __iter__(self) -> Any:
         with cpu_as_default_device():

@@ -138,12 +138,12 @@ class Generators:
         return {path: generator for path, generator in found.items() if _has_state(generator)}
 
     def read(self, *, only_held: bool = False) -> States:
-        """The states as they are now."""
+        """Read the generators' states."""
         generators = self.held() if only_held else self._globals | self.held()
         return {name: _state_of(generator) for name, generator in generators.items()}
 
     def missing(self, states: Mapping[str, object]) -> States:
-        """Those of these states whose generators do not exist."""
+        """Return the given states whose generators do not exist, after another search if there are any."""
         if states.keys() - self._globals.keys() - self.held().keys():
             self.search()
         return {name: states[name] for name in states.keys() - self._globals.keys() - self.held().keys()}

@@ -1,7 +1,7 @@
 """The order of the data, as a function of the seed and the step. It is a stored format: golden tests pin it.
 
 All ranks read one endless stream of dataset indices: a permutation of the dataset, then another, and so on. A
-*position* counts along that stream, and a *place* counts within one epoch's permutation.
+*position* counts along that stream, and an *offset* counts within one epoch's permutation.
 """
 
 from __future__ import annotations
@@ -123,22 +123,22 @@ def _check_that_it_divides(sizes: BatchSizes, count: int, among: str) -> None:
             )
 
 
-def permuted(seed: int, length: int, epoch: int, places: list[int]) -> list[int]:
-    """The indices at these places of an epoch's permutation, in time and memory that do not grow with ``length``.
+def permuted(seed: int, length: int, epoch: int, offsets: list[int]) -> list[int]:
+    """The indices at these offsets of an epoch's permutation, in time and memory that do not grow with ``length``.
 
     A small dataset is sorted by a keyed hash of each index. For a large one, a Feistel network permutes
     ``range(2**bits)``, the smallest such range that holds the dataset. Where that gives a number of ``length`` or more,
     the network is applied again until it does not ("cycle walking"). The walk ends, because a permutation's cycle
-    returns to its start, which is below ``length``; and two places never meet, because each walk stops at the next
-    valid number on its own cycle. Over half of the range is valid, so a place takes under two passes on average.
+    returns to its start, which is below ``length``; and two offsets never meet, because each walk stops at the next
+    valid number on its own cycle. Over half of the range is valid, so an offset takes under two passes on average.
     """
     keys = derive_words(seed, "order", length, epoch)
     if length <= _SORT_UP_TO:
         order = _sorted_by_hash(length, keys)
-        return [order[place] for place in places]
+        return [order[offset] for offset in offsets]
     bits = (length - 1).bit_length()
-    indices = np.array(places, np.uint64)
-    walking = np.arange(len(places))
+    indices = np.array(offsets, np.uint64)
+    walking = np.arange(len(offsets))
     while len(walking):
         indices[walking] = _feistel(indices[walking], bits, keys)
         walking = walking[indices[walking] >= np.uint64(length)]

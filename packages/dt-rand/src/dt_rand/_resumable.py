@@ -15,11 +15,11 @@ from ._common import rank as _rank
 from ._common.checks import check_version, whole_number
 from ._common.conventions import when_resized
 from ._derive import derive_words
-from ._passes.base import Batch, ReplayError, Start
-from ._passes.choice import can_skip, choose_passes, is_stock, refuse_if_accelerate_should_split
-from ._passes.digest import Digest, Witness, are_alike
-from ._passes.memory import Memory, Values
-from ._streams import cpu_streams_kept, reseed_cpu
+from ._epochs.attributes import OrderAttributes, Values
+from ._epochs.base import Batch, ReplayError, Start
+from ._epochs.choice import can_skip, choose_source, is_stock, refuse_if_accelerate_should_split
+from ._epochs.digest import Digest, LastBatch, are_alike
+from ._streams import cpu_rngs_kept, reseed_cpu
 
 _VERSION = 2
 _SHARED_SETTINGS = ("seed", "world_size", "batch_size", "num_workers")  # the same on all ranks
@@ -67,8 +67,8 @@ class ResumableLoader:
         self._seed = None if seed is None else whole_number("seed", seed)
         self._has_own_rank = rank is not None
         data_rank = _rank.rank() if rank is None else whole_number("rank", rank, 0)
-        self._passes = choose_passes(loader, self._seed, data_rank, shared_shuffle)
-        self._memory = Memory(loader, leave_out=loader.dataset if can_skip(loader) else None)
+        self._source = choose_source(loader, self._seed, data_rank, shared_shuffle)
+        self._attributes = OrderAttributes(loader, leave_out=loader.dataset if can_skip(loader) else None)
         if skip_rest_of_epoch is not None:
             skip_rest_of_epoch = whole_number("skip_rest_of_epoch", skip_rest_of_epoch, 0)
         self._skip_rest_of_epoch, self._verify = skip_rest_of_epoch, verify
@@ -85,9 +85,9 @@ class ResumableLoader:
         self._position = 0  # the batches of the epoch that have been handed out, or have raised
         self._failed: list[int] = []
         self._checksum: int | None = None  # of the last batch's indices, if it was this rank's and did not raise
-        self._last_batch: Witness | Digest | None = None
+        self._last_batch: LastBatch | Digest | None = None
         self._settings: dict[str, int | None] = {}  # that the epoch has begun with
-        self._memory_at_start: Values = {}
+        self._attributes_at_start: Values = {}
         self._is_skipping = False
 
     @property
@@ -120,8 +120,8 @@ class ResumableLoader:
         if self._seed is None:
             return len(self._loader)
         if self._next_batch is None:
-            self._passes.set_epoch(self._epoch)
-        with cpu_streams_kept():
+            self._source.set_epoch(self._epoch)
+        with cpu_rngs_kept():
             reseed_cpu(derive_words(self._seed, "length", self._epoch), 0)
             return len(self._loader)
 
@@ -149,15 +149,15 @@ class ResumableLoader:
 
     def _begin(self) -> Callable[[], Batch]:
         """Start the epoch, and if it was under way, bring it to its position."""
-        memory = self._memory.changes()
+        attributes = self._attributes.changes()
         if not self._has_begun:
-            self._memory_at_start = memory
-        self._passes.prepare()
-        self._memory.reset(self._memory_at_start)
+            self._attributes_at_start = attributes
+        self._source.prepare()
+        self._attributes.reset(self._attributes_at_start)
         start = Start(self._epoch, self._has_begun, self._position, self._failed, self._checksum is not None)
-        epoch = self._passes.begin(start)
+        epoch = self._source.begin(start)
         if self._has_begun and self._seed is None:
-            self._memory.reset(memory)  # the loop may have changed some of it within the epoch
+            self._attributes.reset(attributes)  # the loop may have changed some of it within the epoch
         self._has_begun, self._settings = True, self._current_settings()
         if self._checksum is not None and epoch.previous is not None:
             self._compare(epoch.previous)
@@ -170,14 +170,14 @@ class ResumableLoader:
                 "settings, on set_epoch and on generators that it holds"
             )
         digest = self._digest()
-        if self._verify and digest is not None and not are_alike(digest, Witness(again.content).digest()):
+        if self._verify and digest is not None and not are_alike(digest, LastBatch(again.content).digest()):
             raise ReplayError(
                 f"batch {self._position - 1} is not what it was. Either the data or its code has changed, or it "
                 "depends on the time, on a shuffle or a generator that has no seed, or on earlier epochs other than "
                 "through set_epoch. To continue regardless, pass verify=False to ResumableLoader"
             )
 
-    def _hand_out(self, iterator: _Iterator) -> object:
+    def _take_batch(self, iterator: _Iterator) -> object:
         if self._iterator() is not iterator or self._next_batch is None:
             raise RuntimeError(
                 "ResumableLoader: another iteration or a resume has begun during this one. Resume before the loop, "
@@ -192,7 +192,7 @@ class ResumableLoader:
             self._failed.append(self._position)
             self._position, self._checksum, self._last_batch = self._position + 1, None, None
             raise
-        self._position, self._checksum, self._last_batch = self._position + 1, batch.checksum, Witness(batch.content)
+        self._position, self._checksum, self._last_batch = self._position + 1, batch.checksum, LastBatch(batch.content)
         return batch.content
 
     def _finish(self, iterator: _Iterator) -> None:
@@ -229,7 +229,7 @@ class ResumableLoader:
     # Saving and loading
 
     def _digest(self) -> Digest | None:
-        return self._last_batch.digest() if isinstance(self._last_batch, Witness) else self._last_batch
+        return self._last_batch.digest() if isinstance(self._last_batch, LastBatch) else self._last_batch
 
     def _current_settings(self) -> dict[str, int | None]:
         loader = self._loader
@@ -256,7 +256,7 @@ class ResumableLoader:
         """The epoch, the position, and what the next batches depend on, as plain values. Each rank has its own."""
         self._refuse_cycle()
         try:
-            passes = self._passes.state(is_within_epoch=self._has_begun and not self._is_skipping)
+            source = self._source.state(is_within_epoch=self._has_begun and not self._is_skipping)
         except ReplayError as error:
             raise ValueError(f"ResumableLoader cannot be saved within an epoch: {error}.") from None
         return {
@@ -272,9 +272,9 @@ class ResumableLoader:
             "failed": list(self._failed),
             "checksum": self._checksum,
             "digest": self._digest(),
-            "memory": self._memory.changes(),
-            "memory_at_start": dict(self._memory_at_start),
-            "passes": passes,
+            "attributes": self._attributes.changes(),
+            "attributes_at_start": dict(self._attributes_at_start),
+            "source": source,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -298,31 +298,31 @@ class ResumableLoader:
         }
         self._has_begun = self._position > 0 or (state["has_begun"] and is_own)
         self._is_skipping = self._position > 0 and self._epoch == self._skip_rest_of_epoch
-        passes = dict(state["passes"]) if is_own and state["is_seeded"] == (self._seed is not None) else {}
+        source = dict(state["source"]) if is_own and state["is_seeded"] == (self._seed is not None) else {}
         if self._is_skipping:
-            passes.pop("epoch", None)
+            source.pop("epoch", None)
             _say(f"skipping epoch {self._epoch} after batch {self._position}, as skip_rest_of_epoch asks.")
         elif self._left_after:
             _say(
                 f"the loop had left epoch {self._epoch - 1} after batch {self._left_after}, so epoch {self._epoch} is "
                 "next. To continue within an epoch, save before leaving the loop."
             )
-        self._passes.load(passes)
+        self._source.load(source)
         if is_own:
             self._failed, self._checksum, self._last_batch = list(state["failed"]), state["checksum"], state["digest"]
-        if is_own and "memory" in state:
-            self._memory.reset(state["memory"])
-            self._memory_at_start = dict(state["memory_at_start"])
+        if is_own and "attributes" in state:
+            self._attributes.reset(state["attributes"])
+            self._attributes_at_start = dict(state["attributes_at_start"])
         elif self._has_begun:
-            self._memory_at_start = self._memory.changes()
+            self._attributes_at_start = self._attributes.changes()
         if self._has_begun and not self._is_skipping:
             self._refuse_changes()
 
     def _refuse_changes(self) -> None:
-        memory = self._memory.changes()
-        self._passes.set_epoch(self._epoch)  # which may set the dataset's length
+        attributes = self._attributes.changes()
+        self._source.set_epoch(self._epoch)  # which may set the dataset's length
         settings = self._current_settings()
-        self._memory.reset(memory)
+        self._attributes.reset(attributes)
         for name, value in settings.items():
             if self._settings.get(name, value) != value:
                 raise self._cannot_resume(f"{name} was {self._settings[name]} and is now {value}")
@@ -339,7 +339,7 @@ class _Iterator(Iterator[Any]):
     def __next__(self) -> Any:
         if self.is_exhausted:
             raise StopIteration
-        return self._loader._hand_out(self)
+        return self._loader._take_batch(self)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -359,7 +359,7 @@ def _say(text: str) -> None:
 
 
 def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
-    """That version was always seeded, and kept the generators' seeds among the settings."""
+    """Convert a state of version 1, which was always seeded and kept the generators' seeds among the settings."""
     settings = state["settings"]
     seeds = {name.removeprefix("generator "): seed for name, seed in settings.items() if name.startswith("generator ")}
     return {
@@ -370,5 +370,5 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
         "failed": [],
         "digest": None,
         "has_begun": state["position"] > 0,
-        "passes": {"seeds": seeds},
+        "source": {"seeds": seeds},
     }

@@ -21,7 +21,7 @@ _seeds_drawn = itertools.count()
 
 
 def _shared_seed() -> int:
-    """That of the rank which comes first. No rank waits, and no device is needed."""
+    """Agree on the seed of whichever rank arrives first. No rank waits, and no device is needed."""
     dist, seed = _rank.live_distributed(), secrets.randbits(63)
     if _rank.world_size() == 1:
         return seed
@@ -55,7 +55,7 @@ def seed_everything(seed: int | None = None, *, per_rank: bool = False, determin
 
     Args:
         seed: Any integer. None draws one that all ranks share; then all ranks must call.
-        per_rank: Give each rank its own streams.
+        per_rank: Give each rank RNG states of its own.
         deterministic: Also make torch use deterministic kernels. Call it before the first CUDA operation, and before
             the process group is made.
     """
@@ -97,7 +97,7 @@ def seeded(seed: int) -> Iterator[None]:
     words = derive_words(seed, "block")
     accelerator = _streams.accelerator()
     in_worker = torch.utils.data.get_worker_info() is not None
-    with _streams.cpu_streams_kept():
+    with _streams.cpu_rngs_kept():
         if accelerator is None or in_worker or is_in_bad_fork(accelerator):  # a forked process cannot use the device
             _streams.reseed_cpu(words, 0)
             yield
@@ -111,5 +111,5 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def seed_worker(worker_id: int) -> None:
-    """A ``worker_init_fn`` for your own ``DataLoader``: separate streams for each library, worker and rank."""
+    """A ``worker_init_fn`` for your own ``DataLoader``: separate seeds for each library, worker and rank."""
     _streams.reseed_cpu(derive_words(torch.initial_seed(), "worker", _rank.rank(), worker_id), 0)

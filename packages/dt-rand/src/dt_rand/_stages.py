@@ -48,7 +48,7 @@ class BatchSizes:
             self._stages.append(_Stage(step, self.positions(step).start, sizes[step]))
 
     def positions(self, step: int) -> range:
-        """Those of the global batch."""
+        """The positions of a step's global batch."""
         stage = self._stages[bisect.bisect(self._stages, step, key=lambda stage: stage.first_step) - 1]
         first = stage.first_position + (step - stage.first_step) * stage.size
         return range(first, first + stage.size)

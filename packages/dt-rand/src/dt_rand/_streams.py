@@ -17,7 +17,7 @@ from ._common.checks import check_version
 from ._common.conventions import when_resized
 from ._derive import MASK64, mix64, scramble32
 
-# Which of derive_words' words seeds which stream. The CPU's three are all Mersenne Twisters, and would agree on a seed.
+# Which of derive_words' words seeds which RNG. The CPU's three are all Mersenne Twisters, and would agree on a seed.
 PYTHON_WORD, NUMPY_WORD, TORCH_WORD, DEVICE_WORD = range(4)
 
 
@@ -32,7 +32,7 @@ def accelerator() -> ModuleType | None:
 
 
 def reseed_cpu(words: Sequence[int], counter: int) -> None:
-    """Seed the CPU streams. ``words`` must be derived from ``counter >> 32`` too: only 32 bits of it count here."""
+    """Seed the CPU RNGs. ``words`` must be derived from ``counter >> 32`` too: only 32 bits of it count here."""
     random.seed((words[PYTHON_WORD] << 64) | counter)
     np.random.seed(scramble32(counter, words[NUMPY_WORD]))
     # torch.manual_seed would be 100 times slower.
@@ -40,15 +40,15 @@ def reseed_cpu(words: Sequence[int], counter: int) -> None:
 
 
 def reseed(words: Sequence[int], counter: int) -> None:
-    """Seed the CPU streams and the current device's, and no other device's."""
+    """Seed the CPU RNGs and the current device's, and no other device's."""
     reseed_cpu(words, counter)
     if module := accelerator():
         module.manual_seed(mix64(words[DEVICE_WORD] ^ (counter & MASK64)))
 
 
 @contextlib.contextmanager
-def cpu_streams_kept() -> Iterator[None]:
-    """Put the CPU streams back afterwards."""
+def cpu_rngs_kept() -> Iterator[None]:
+    """Put the CPU RNG states back afterwards."""
     python = random.getstate()
     cpu = torch.get_rng_state()
     numpy = as_plain_values(np.random.get_state(legacy=False))  # NumPy takes a list back much faster than its own array
@@ -91,7 +91,7 @@ class GlobalRNG:
     """
 
     def state_dict(self) -> dict[str, Any]:
-        """The streams as plain values. Of the accelerators, only the current device is read."""
+        """The RNG states as plain values. Of the accelerators, only the current device is read."""
         module = accelerator()
         return {
             "version": 1,
@@ -102,7 +102,7 @@ class GlobalRNG:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue the saved streams, the accelerator's on the current device."""
+        """Restore the saved RNG states, the accelerator's on the current device."""
         check_version("GlobalRNG", state, version=1, package="dt-rand")
         version, words, gauss = state["python"]
         random.setstate((version, tuple(words), gauss))
@@ -114,4 +114,6 @@ class GlobalRNG:
                 module.synchronize()  # it starts the device, whose lazy start would run a queued seed last
                 module.set_rng_state(state_from_text(text))
             else:
-                warnings.warn(f"GlobalRNG: {name} is not available, so its saved stream is not restored.", stacklevel=2)
+                warnings.warn(
+                    f"GlobalRNG: {name} is not available, so its saved RNG state is not restored.", stacklevel=2
+                )

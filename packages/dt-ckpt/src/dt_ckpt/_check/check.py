@@ -51,7 +51,7 @@ def check(
     ignore: Sequence[str] = (),
     timeout: float,
 ) -> Findings:
-    """Raises ``RunError`` if the command cannot be checked."""
+    """Run the command unbroken and resumed, and compare. Raises ``RunError`` if it cannot be checked."""
     with tempfile.TemporaryDirectory(prefix="dt-check-") as scratch:
         runner = Runner(command, resume_with, Path(scratch).resolve(), timeout)
         unbroken = runner.start("the unbroken run", saves=saves, resume_at=resume_at)

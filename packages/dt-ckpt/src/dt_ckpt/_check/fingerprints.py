@@ -29,7 +29,7 @@ def _digest(data: bytes | memoryview) -> str:
 
 
 def of_scalar(value: object) -> Fingerprint:
-    """By its ``repr``, which tells all floats apart."""
+    """Fingerprint a scalar by its ``repr``, which tells all floats apart."""
     value = value.item() if issubclass(type(value), np.generic) else value  # type: ignore[attr-defined]
     text = repr(value)
     brief = text if len(text) <= _LONGEST_BRIEF else f"{text[: _LONGEST_BRIEF - 3]}..."
@@ -55,7 +55,7 @@ def first_part(array: Any, most_bytes: int) -> Any:
 
 
 def of_array(array: Any, shape: tuple[int, ...]) -> Fingerprint:
-    """Of a ``local_part``, or of its ``first_part``."""
+    """Fingerprint the ``local_part`` of a tensor or an array, or the ``first_part`` of that."""
     label = f"{str(array.dtype).removeprefix('torch.')}{list(shape)}"
     if isinstance(array, np.ndarray):
         if array.dtype.kind not in "biufc":
@@ -73,21 +73,21 @@ def of_array(array: Any, shape: tuple[int, ...]) -> Fingerprint:
 
 
 def of_generator_state(state: object) -> Fingerprint:
-    """Of what ``get_state`` or its like has returned."""
+    """Fingerprint what a generator's ``get_state`` or its like has returned."""
     with np.printoptions(threshold=10_000):
         data = state.numpy().tobytes() if isinstance(state, torch.Tensor) else repr(state).encode()
     return Fingerprint(_digest(data), f"state {_digest(data)[:6]}")
 
 
 def of_generator(generator: Any) -> Fingerprint:
-    """Of one of the ``GENERATORS``."""
+    """Fingerprint the state of one of the ``GENERATORS``."""
     if isinstance(generator, np.random.Generator):
         return of_generator_state(generator.bit_generator.state)
     return of_generator_state(generator.getstate() if isinstance(generator, random.Random) else generator.get_state())
 
 
-def of_global_streams() -> dict[str, Fingerprint]:
-    """By name."""
+def of_global_rngs() -> dict[str, Fingerprint]:
+    """Fingerprint the global RNG states, by their names in a report."""
     states = {"torch": torch.get_rng_state(), "NumPy": np.random.get_state(), "Python": random.getstate()}
     if torch.cuda.is_initialized():
         states["CUDA"] = torch.cuda.get_rng_state()

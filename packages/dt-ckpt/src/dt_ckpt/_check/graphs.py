@@ -60,7 +60,7 @@ def _enter(outer: Pair, label: str, first: Node, second: Node) -> Pair:
 
 
 def node_at(graph: Graph, labels: Labels) -> Node | None:
-    """None if there is none, or if the graph is empty."""
+    """The node that the labels lead to. None if there is none, or if the graph is empty."""
     node = graph[0] if graph else None
     for label in labels:
         node = graph[node.children[label]] if node is not None and label in node.children else None
@@ -68,6 +68,6 @@ def node_at(graph: Graph, labels: Labels) -> Node | None:
 
 
 def digest_at(graph: Graph, labels: Labels) -> str | None:
-    """Likewise."""
+    """The digest of the node that the labels lead to, or None."""
     node = node_at(graph, labels)
     return None if node is None else node.digest

@@ -26,7 +26,7 @@ def _marked_processes(settings: str) -> set[int]:
 
 
 def files_open_for_writing(folder: Path) -> Iterator[str]:
-    """Those under a folder that this process, or another of its start, is writing."""
+    """The files under a folder that any process of this start of the command is writing."""
     for pid in _marked_processes(os.environ[ENVIRONMENT_VARIABLE]) | {os.getpid()}:
         for link in Path(f"/proc/{pid}/fd").glob("*"):
             with contextlib.suppress(OSError):

@@ -23,7 +23,7 @@ Framework = Literal["dt", "transformers", "lightning", "accelerate", "torch"]
 
 
 class Settings(NamedTuple):
-    """For one start of the script."""
+    """What the check tells the probe for one start of the script."""
 
     package: str  # the folder of the check's own dt_ckpt
     out: str  # the run's folder
@@ -71,7 +71,7 @@ class Save(NamedTuple):
 
 
 class Moment(NamedTuple):
-    """One that a rank has reached."""
+    """A point between two updates that a rank has reached."""
 
     update: int  # the last before it; in a resumed run -1 until its first
     pause: int  # counts the updates and a Checkpointer's saves in this run, each of which makes all moments new
@@ -89,7 +89,7 @@ class Script(NamedTuple):
 
 
 class Fingerprint(NamedTuple):
-    """Stands for a value."""
+    """What is recorded of a value, in place of the value itself."""
 
     digest: str  # equal if the values are
     brief: str  # for people
@@ -103,7 +103,7 @@ Kind = Literal[
     "loader",
     "collection",
     "generator",
-    "stream",  # a global generator
+    "global RNG",  # a global generator
     "tensor",
     "clock",  # a float that is a reading of one
     "gradient",
@@ -170,19 +170,17 @@ class Records:
         return self._events.get(rank, {}).get(kind, [])
 
     def ranks_with(self, kind: str) -> list[int]:
-        """Those that have logged such an event."""
+        """The ranks that have logged such an event."""
         return sorted(rank for rank, events in self._events.items() if kind in events)
 
     def updates(self, rank: int = 0) -> list[Update]:
-        """In their order."""
         return [Update(*fields) for fields in self.events("update", rank)]
 
     def saves(self) -> list[Save]:
-        """In their order."""
         return [Save(*fields) for fields in self.events("save")]
 
     def moments(self, rank: int) -> list[Moment]:
-        """Those at which the rank's variables were recorded."""
+        """The moments at which the rank's variables were recorded."""
         return [moment for fields in self.events("moment", rank) if (moment := Moment(*fields)).is_recorded]
 
     def script(self) -> Script | None:
@@ -200,10 +198,10 @@ class Records:
         return self.folder / f"variables-{moment.pause}-{moment.name.replace(os.sep, '_')[-150:]}.{rank}"
 
     def write_variables(self, rank: int, moment: Moment, variables: Variables) -> None:
-        """Call it before the moment is logged."""
+        """Store the variables of a moment. Call it before the moment is logged."""
         self._variables_path(rank, moment).write_text(json.dumps(variables, default=vars))
 
     def variables(self, rank: int, moment: Moment) -> Variables:
-        """Those of a moment that ``moments`` lists."""
+        """Read the variables of a moment that ``moments`` lists."""
         graph, left_out = json.loads(self._variables_path(rank, moment).read_text())
         return Variables([Node(**fields) for fields in graph], left_out)

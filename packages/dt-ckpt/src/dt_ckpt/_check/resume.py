@@ -84,7 +84,7 @@ class Resume:
         return divergence.how
 
     def suspects(self, script: Script, *, has_diverged: bool) -> list[Suspect]:
-        """Those of all ranks."""
+        """Find the suspects of all ranks, with one entry for those that several ranks share."""
         merged: dict[Labels, Suspect] = {}
         for rank in self._unbroken.ranks_with("update"):
             evidence = self._evidence(rank, script, has_diverged)

@@ -11,7 +11,7 @@ _LEAST_SAVES, _MOST_SAVES, _MOST_SECONDS = 3, 100, 60  # for a run that is still
 
 
 class StopChooser:
-    """By default: the first save, those at the end of one epoch, the one after them, and one in a later epoch."""
+    """The default stops are the first save, those at the end of an epoch, the next, and one in a later epoch."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

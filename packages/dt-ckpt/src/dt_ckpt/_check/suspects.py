@@ -39,7 +39,7 @@ class Evidence(NamedTuple):
 
     @property
     def all_views(self) -> list[Views]:
-        """In their order."""
+        """The variables at all compared moments, earliest first."""
         return [*self.moments, self.at_end] if self.at_end else self.moments
 
     @property
@@ -49,11 +49,11 @@ class Evidence(NamedTuple):
 
 
 class Likelihood(enum.IntEnum):
-    """Of being the cause of a divergence, most likely first."""
+    """Kinds of suspect, in the order of how likely each is to be the cause of a divergence."""
 
     GENERATOR = enum.auto()
     OBJECT = enum.auto()
-    STREAM = enum.auto()
+    GLOBAL_RNG = enum.auto()
     GRADIENT = enum.auto()
     VALUE = enum.auto()
     BATCH = enum.auto()
@@ -114,7 +114,7 @@ def find(evidence: Evidence) -> list[Suspect]:
 
 
 def _judge(pair: Pair, views: Views, evidence: Evidence) -> Suspect | None:
-    """None for a difference that does no harm."""
+    """Turn a difference into a suspect, or into None if it does no harm."""
     first = evidence.moments[0]
     if "clock" in (pair.first.kind, pair.second.kind) or pair.variable == _INPUT or _is_a_timer(pair, evidence):
         return None
@@ -146,8 +146,10 @@ def _classify(pair: Pair, views: Views, evidence: Evidence) -> tuple[Likelihood,
     node, labels, is_first = pair.first, pair.labels, views is evidence.moments[0]
     unbroken = [evidence.at_start, *(each.unbroken for each in evidence.all_views)]
     is_constant = len({digest_at(graph, labels) for graph in unbroken}) == 1
-    if node.kind == "stream":  # nothing draws from a constant one, and a later difference follows from something else
-        return (Likelihood.STREAM, "global RNG") if is_first and not is_constant else None
+    if (
+        node.kind == "global RNG"
+    ):  # nothing draws from a constant one, and a later difference follows from something else
+        return (Likelihood.GLOBAL_RNG, "global RNG") if is_first and not is_constant else None
     if node.kind == "gradient":  # those of the last step are often still there, and harmless
         return (Likelihood.GRADIENT, "gradient") if evidence.has_gradients else None
     if _is_temporary(pair, evidence):
@@ -235,7 +237,7 @@ def _next_batch(evidence: Evidence, loaders: list[str]) -> Suspect | None:
     variables = [pair for pair in [*inputs, *tensors] if pair.labels[0] != "the process"]
     pair = next((pair for pair in variables if pair in inputs or _is_temporary(pair, evidence)), inputs[0])
     if views.repeated and digest_at(views.repeated, pair.labels) != pair.second.digest:
-        return None  # it is random, and a stream or a generator tells why
+        return None  # it is random, and a global RNG or a generator tells why
     name = pair.name + (f", from {' or '.join(loaders[:3])}" if loaders else "")
     return Suspect(
         name, pair.scope, pair.line, pair.first.brief, pair.second.brief, "batch", name, Likelihood.BATCH, pair.labels

@@ -100,7 +100,7 @@ class UserCode:
 
 
 def _attributes(value: object) -> dict[str, object]:
-    """Those in its dict and its slots."""
+    """The attributes in an object's dict and its slots."""
     found = dict(object.__getattribute__(value, "__dict__")) if type(value).__dictoffset__ else {}
     for kind in type(value).__mro__:
         for name, slot in vars(kind).items():
@@ -133,23 +133,23 @@ def _attribute_lines(kind: type) -> dict[str, tuple[str, int]]:
     return {f".{name}": (code.co_filename, line) for name, line in assignments(code, "STORE_ATTR").items()}
 
 
-def _place(code: types.CodeType) -> str:
+def _scope_name(code: types.CodeType) -> str:
     name = "global" if code.co_name == "<module>" else f"{code.co_name}()"
     return f"{os.path.basename(code.co_filename)}, {name}"
 
 
 def read_variables(frame: types.FrameType, user: UserCode, saved: Iterable[object], inputs: object = None) -> Variables:
-    """Those of ``frame`` and its callers. ``saved`` are the Checkpointer's entries, and ``inputs`` the model's."""
+    """Record the variables of ``frame`` and its callers. ``saved`` are the Checkpointer's entries."""
     scopes: Contents = {}
     for caller in reversed(list(callers(frame))):
         if user.has_globals(caller.f_globals):
             scopes.setdefault(f"{os.path.basename(caller.f_code.co_filename)}, global", _scope(caller.f_globals))
-            scopes[_place(caller.f_code)] = _scope(caller.f_locals, caller.f_code)
+            scopes[_scope_name(caller.f_code)] = _scope(caller.f_locals, caller.f_code)
     for module in list(sys.modules.values()):
         if type(module) is types.ModuleType and user.has_globals(vars(module)):
             scopes.setdefault(f"{os.path.basename(vars(module).get('__file__') or '')}, global", _scope(vars(module)))
-    streams = {name: _Leaf("stream", found) for name, found in fingerprints.of_global_streams().items()}
-    scopes["the process"] = _Scope({**streams, INPUT: inputs}, {})
+    rngs = {name: _Leaf("global RNG", found) for name, found in fingerprints.of_global_rngs().items()}
+    scopes["the process"] = _Scope({**rngs, INPUT: inputs}, {})
     walk = _Walk(user)
     walk.run(scopes)
     walk.mark_as_saved(saved)
@@ -295,7 +295,7 @@ class _Walk:
         return "object", self._users_objects_in(value)
 
     def _users_objects_in(self, value: object) -> Contents:
-        """Such as the callbacks of a framework's trainer."""
+        """Find the user's objects within a library's object, such as the callbacks of a framework's trainer."""
         found, parts, seen = {}, [("", value)], {id(value)}
         for path, part in parts:  # it grows
             if type(part) in (list, tuple):
@@ -320,7 +320,7 @@ class _Walk:
         if _is(value, types.GeneratorType):
             frame = value.gi_frame
             is_the_users = frame is not None and self._user.has_globals(frame.f_globals)
-            return {_place(value.gi_code): _scope(frame.f_locals, value.gi_code)} if is_the_users else {}
+            return {_scope_name(value.gi_code): _scope(frame.f_locals, value.gi_code)} if is_the_users else {}
         if not self._user.has_globals(value.__globals__):
             return {".__wrapped__": vars(value).get("__wrapped__")}
         cells = {}

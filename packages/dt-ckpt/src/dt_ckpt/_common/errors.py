@@ -22,7 +22,7 @@ class CorruptCheckpointError(RuntimeError):
 
 
 class DownloadError(OSError):
-    """No mirror gave the right file."""
+    """No URL gave the right file."""
 
 
 def warn_user(message: str) -> None:

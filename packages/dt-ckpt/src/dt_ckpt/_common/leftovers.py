@@ -21,7 +21,7 @@ _NAME = re.compile(r"\..*\.(?P<host>[0-9a-f]{8})-[0-9a-f]{12}\.tmp", re.DOTALL) 
 _IDLE_SECONDS = 600
 _SLOW_LISTING_SECONDS = 0.005
 
-_next_look: dict[Path, float] = {}  # for folders that are slow to list
+_next_listing: dict[Path, float] = {}  # for folders that are slow to list
 
 
 def _host() -> str:
@@ -47,7 +47,7 @@ def in_use(temporary: Path) -> Iterator[None]:
 def clear(folder: Path) -> None:
     """Delete the folder's leftovers. A large folder is listed so seldom that saving many files there stays linear."""
     began = time.monotonic()
-    if began < _next_look.get(folder, 0):
+    if began < _next_listing.get(folder, 0):
         return
     with contextlib.suppress(OSError):
         for name in os.listdir(folder):
@@ -56,7 +56,7 @@ def clear(folder: Path) -> None:
                     _delete_if_abandoned(folder / name, is_from_here=match["host"] == _host())
     took = time.monotonic() - began
     if took > _SLOW_LISTING_SECONDS:
-        _next_look[folder] = began + 50 * took
+        _next_listing[folder] = began + 50 * took
 
 
 def _delete_if_abandoned(path: Path, *, is_from_here: bool) -> None:

@@ -174,7 +174,7 @@ _STANDARD_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def own_attributes(module: nn.Module) -> dict[str, object]:
-    """Those in its ``__dict__``, but for the ones that every module has and FSDP2's records."""
+    """The attributes in a module's ``__dict__``, without those that every module has and FSDP2's records."""
     own = vars(module)
     names = own.keys() - _STANDARD_ATTRIBUTES
     return {name: own[name] for name in sorted(names) if not name.startswith("__composable_api")}
@@ -245,7 +245,7 @@ class ModuleContents(NamedTuple):
 
 
 def module_contents(module: nn.Module) -> ModuleContents:
-    """Without calling any of its methods."""
+    """Read what a module holds, without calling any of its methods."""
     own = vars(module)
     unsaved = {name: buffer for name, buffer in own["_buffers"].items() if name in own["_non_persistent_buffers_set"]}
     buffers = {name: buffer for name, buffer in own["_buffers"].items() if name not in unsaved}

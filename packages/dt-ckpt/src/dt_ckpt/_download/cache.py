@@ -57,14 +57,14 @@ class Digest(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """Changes when a file or folder is replaced or written to."""
+    """A value that changes when a file or folder is replaced or written to."""
 
     inode: int
     modified_ns: int
 
 
 def identity(path: Path) -> Identity | None:
-    """None if nothing is there."""
+    """The identity of a file or folder, or None if nothing is there."""
     try:
         status = path.stat()
     except FileNotFoundError:
@@ -96,7 +96,7 @@ def default_path(url: str, expected: Digest | None) -> Path:
 
 
 def side_folder(path: Path) -> Path:
-    """Holds the lock, the receipt and unfinished downloads."""
+    """The hidden folder beside a download that holds its lock, its receipt and unfinished tries."""
     name = path.name
     if len(os.fsencode(name)) >= 200:  # filesystems take 255 bytes
         name = key_of(name)
@@ -110,7 +110,7 @@ def corruption_hint(path: Path, name: str) -> str | None:
     if head.startswith(b"PK\x03\x04") and not zipfile.is_zipfile(path):
         return "a zip file that is cut short"
     if name.lower().endswith(_BINARY_EXTENSIONS) and (not head or _is_a_message(head)):
-        return placeholder_kind(head) or (f"a message, and no such file: {head[:80]!r}" if head else "empty")
+        return placeholder_kind(head) or (f"a text message and not the file: {head[:80]!r}" if head else "empty")
     if name.lower().endswith((".html", ".htm", ".xhtml")):
         return None
     return placeholder_kind(head)

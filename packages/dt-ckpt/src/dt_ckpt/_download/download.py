@@ -1,4 +1,4 @@
-"""Gets a file from its mirrors, once, and gives it its name only when it is whole and right."""
+"""Gets a file from one of its URLs, once, and gives it its name only when it is whole and right."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class _Wanted:
 
     target: Path  # with symlinks resolved
     digest: Digest | None
-    sources: list[str]  # key_of each mirror
+    sources: list[str]  # key_of each URL
     connections: int
 
     def is_ready(self) -> bool:
@@ -53,14 +53,14 @@ def download(
     """Download a file unless it is already there, and return its path. Any number of processes may ask at once.
 
     Args:
-        url: An http or https URL, or a list of mirrors to try in turn.
+        url: An http or https URL, or a list of URLs to try in turn.
         dest: The file's path. The default is in ``$DT_CKPT_CACHE``, or else in the user's cache.
         hash: ``algo:hex``, or a bare MD5, SHA-1 or SHA-256 digest.
         headers: Sent to the first URL's origin, and to no other.
         connections: How many ranges to fetch at once.
 
     Raises:
-        DownloadError: No mirror gave the right file. The next call continues from the bytes that did arrive.
+        DownloadError: No URL gave the right file. The next call continues from the bytes that did arrive.
     """
     urls = [text.strip() for text in ([url] if isinstance(url, str) else url)]
     headers = {name.strip(): value.strip() for name, value in (headers or {}).items()}
@@ -69,14 +69,14 @@ def download(
         raise ValueError(
             f"download needs a URL and 1 to {_MOST_CONNECTIONS} connections, got {len(urls)} and {connections!r}."
         )
-    for mirror in urls:
-        check_request(mirror, headers)
+    for each_url in urls:
+        check_request(each_url, headers)
     expected = None if hash is None else _cache.parse_digest(hash)
     path = _cache.default_path(urls[0], expected) if dest is None else Path(local_path(Path(dest).expanduser()))
     target = Path(os.path.realpath(path))
     if (target.exists() and not target.is_file()) or os.fspath(dest or "").endswith(("/", os.sep)):
         raise ValueError(f"dest={os.fspath(dest or path)!r} is a folder or a device. Give the path of the file.")
-    wanted = _Wanted(target, expected, [_cache.key_of(mirror) for mirror in urls], connections)
+    wanted = _Wanted(target, expected, [_cache.key_of(each_url) for each_url in urls], connections)
     rejected = _cache.identity(target)
     if wanted.is_ready():
         return path
@@ -84,12 +84,12 @@ def download(
     make_folder(side)
     failures = []
     with download_lock(side), contextlib.closing(Progress(path.name)) as progress:
-        for mirror in urls:
-            mirror_headers = headers if _origin(mirror) == _origin(urls[0]) else {}
+        for each_url in urls:
+            its_headers = headers if _origin(each_url) == _origin(urls[0]) else {}
             try:
-                _download_from(mirror, mirror_headers, wanted, rejected, progress)
+                _download_from(each_url, its_headers, wanted, rejected, progress)
             except FetchError as failure:
-                failures.append(f"{redact_url(mirror)}: {failure}")
+                failures.append(f"{redact_url(each_url)}: {failure}")
             else:
                 return path
     raise DownloadError("\n  ".join([f"Cannot download {path.name}.", *failures]))
@@ -125,7 +125,7 @@ def _download_from(
 
 
 def _fetch(url: str, headers: Mapping[str, str], wanted: _Wanted, progress: Progress) -> Fetched:
-    """Get the right file from one mirror. A wrong one is fetched once more in one piece, in case ranges spoiled it."""
+    """Get the right file from one URL. A wrong one is fetched once more in one piece, in case ranges spoiled it."""
     progress.peak = 0
     for use_ranges in (True, False):
         fetched = _transfer_with_retries(url, headers, wanted, progress, use_ranges=use_ranges)

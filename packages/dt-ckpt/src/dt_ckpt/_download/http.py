@@ -196,5 +196,4 @@ class Response:
             raise FetchError("the transfer broke off")
 
     def close(self) -> None:
-        """Let go of the connection."""
         self._response.close()

@@ -57,7 +57,7 @@ def _is_abandoned(folder: Path) -> bool:
 
 
 def _delete_abandoned(side: Path, needed_bytes: int, spared: Path | None) -> None:
-    """Delete abandoned tries. The largest stays if there is room: this response may be a login page or a bad mirror."""
+    """Delete abandoned tries. The largest stays if there is room: this response may be a login page or a bad server."""
     sizes = {}
     for folder in partials(side):
         with contextlib.suppress(OSError, ValueError):

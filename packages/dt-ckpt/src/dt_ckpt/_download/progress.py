@@ -17,7 +17,6 @@ class Progress:
         self.peak = 0  # the most bytes that any try has had
 
     def show(self, count: int, size: int | None) -> None:
-        """Move the bar."""
         if self._bar is None:
             interval = 0.2 if sys.stderr and sys.stderr.isatty() else 30
             self._bar = tqdm(
@@ -36,6 +35,5 @@ class Progress:
         self.peak = max(self.peak, count)
 
     def close(self) -> None:
-        """Finish its line."""
         if self._bar is not None:
             self._bar.close()

@@ -33,7 +33,7 @@ class Stored(NamedTuple):
 
 
 class _FileVersion(NamedTuple):
-    """Changes when a checkpoint is written again."""
+    """A value that changes when a checkpoint is written again."""
 
     inode: int
     modified_ns: int
@@ -53,12 +53,12 @@ def _may_be_ours(path: Path) -> bool:
 
 
 def by_step(summaries: dict[Checkpoint, Summary]) -> dict[int, Summary]:
-    """As ``Retention`` takes them."""
+    """Key the summaries by step, as ``Retention`` takes them."""
     return {checkpoint.step: summary for checkpoint, summary in summaries.items()}
 
 
 class RunFolder:
-    """Only names that a Checkpointer gives are ever looked at."""
+    """A run's folder. It only ever looks at names that a Checkpointer gives."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -67,7 +67,7 @@ class RunFolder:
         self.can_rename_folders = True
 
     def checkpoints(self) -> list[Checkpoint]:
-        """By rising step."""
+        """List the checkpoints by rising step."""
         try:
             names = os.listdir(self.path)
         except FileNotFoundError:
@@ -120,7 +120,7 @@ class RunFolder:
                 delete(self.path / name)
 
     def release(self) -> None:
-        """Unlock it."""
+        """Unlock the folder."""
         if self._claim is not None:
             self._claim.close()
             self._claim = None
@@ -171,7 +171,7 @@ class RunFolder:
         self._summaries[checkpoint] = _version_of(checkpoint.path), stored
 
     def read(self, checkpoint: Checkpoint) -> Stored | None:
-        """None if it is damaged, foreign or gone, and so not ours to rank or to delete. A file is opened only once."""
+        """Read what a checkpoint says about itself, once. None if it is damaged, gone or another tool's."""
         try:
             version = _version_of(checkpoint.path)
             known_version, stored = self._summaries.get(checkpoint, (None, None))
@@ -185,16 +185,16 @@ class RunFolder:
         return stored
 
     def summary(self, checkpoint: Checkpoint) -> Summary | None:
-        """That part of ``read``."""
+        """A checkpoint's metric and NaN flag, or None if it cannot be read."""
         stored = self.read(checkpoint)
         return stored and stored.summary
 
     def histories(self) -> dict[Checkpoint, History]:
-        """Of each checkpoint that can be read, by rising step."""
+        """The history of each checkpoint that can be read, by rising step."""
         return {checkpoint: stored.history for checkpoint in self.checkpoints() if (stored := self.read(checkpoint))}
 
     def summaries(self) -> dict[Checkpoint, Summary]:
-        """Of each checkpoint that can be told to be a Checkpointer's own."""
+        """The summary of each checkpoint that can be read, by rising step."""
         return {checkpoint: summary for checkpoint in self.checkpoints() if (summary := self.summary(checkpoint))}
 
     def prune(self, retention: Retention, spared: Container[Path] = ()) -> None:

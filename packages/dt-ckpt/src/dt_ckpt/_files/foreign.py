@@ -32,7 +32,7 @@ _BY_MEMBER = {
 
 
 class ForeignFormatError(CorruptCheckpointError):
-    """It may well be intact."""
+    """The file is in another tool's format, and may well be intact."""
 
 
 def placeholder_kind(head: bytes) -> str | None:
@@ -52,7 +52,7 @@ def refuse_by_start(name: str, head: bytes) -> None:
 
 
 def refuse_by_members(name: str, members: Collection[str]) -> None:
-    """Likewise for the names in a folder or a zip file."""
+    """Raise if the names in a folder or a zip file are those of a known format."""
     for pattern, what in _BY_MEMBER.items():
         if any(re.fullmatch(pattern, member) for member in members):
             raise ForeignFormatError(f"{name} is not one that torch has saved, but {what}.")

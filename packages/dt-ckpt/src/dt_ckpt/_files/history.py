@@ -25,7 +25,7 @@ class Leg(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    """That of one checkpoint. With no legs, that of a run which has yet to begin."""
+    """The legs that led to one checkpoint. A run that has yet to begin has none."""
 
     legs: tuple[Leg, ...] = ()
     abandoned: Mapping[str, int] = dataclasses.field(default_factory=dict)  # the last step of legs it rolled back from
@@ -38,7 +38,7 @@ class History:
         return cls(tuple(Leg(*fields) for fields in stored["legs"]), stored["abandoned"])
 
     def stored(self) -> dict[str, Any]:
-        """As plain values."""
+        """The history as plain values, for a checkpoint."""
         return {"legs": [list(leg) for leg in self.legs], "abandoned": dict(self.abandoned)}
 
     @property
@@ -48,7 +48,7 @@ class History:
 
     @property
     def run_id(self) -> str:
-        """That of the first leg."""
+        """The id of the first leg."""
         return self.legs[0].id
 
     @property
@@ -65,7 +65,7 @@ class History:
         return not self.includes(point) and self.abandoned.get(point.id, -1) >= point.last_step
 
     def with_new_leg(self, mirror: str, newest: Iterable[History]) -> History:
-        """For a job that continues from this checkpoint, although it knows of those ``newest`` ones."""
+        """Add a leg for a job that continues from here. Any of ``newest`` that is no ancestor is abandoned."""
         left = [other for other in newest if not self.includes(other.last) and not self.has_abandoned(other.last)]
         abandoned = dict(self.abandoned)
         for other in left:
@@ -74,5 +74,5 @@ class History:
         return History((*self.legs, Leg(os.urandom(6).hex(), -1, mirror, bool(left))), abandoned)
 
     def at(self, step: int) -> History:
-        """Of the checkpoint that the last leg saves at this step."""
+        """The history of the checkpoint that the last leg saves at this step."""
         return History((*self.legs[:-1], self.last._replace(last_step=step)), self.abandoned)

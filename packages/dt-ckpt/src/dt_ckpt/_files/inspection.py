@@ -67,7 +67,7 @@ def _values(content: object) -> dict[KeyPath, object]:
 
 
 def _users_part(private: dict[str, Any]) -> dict[str, object]:
-    """It leaves out the RNG states too: a stream that nothing draws from differs between equal runs."""
+    """It leaves out the RNG states too: an RNG that nothing draws from differs between equal runs."""
     part: dict[str, object] = {
         key: private[key] for key in ("version", "metric", "config", "per_rank") if key in private
     }
@@ -134,7 +134,7 @@ def _flat_copy(value: Tensor | np.ndarray) -> Tensor:
 
 
 def _compare(a: object, b: object) -> _Difference | None:
-    """None if the bits are the same."""
+    """Say how two values differ, or return None if their bits are the same."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return _compare_arrays(a, b)
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and type(a) is type(b):

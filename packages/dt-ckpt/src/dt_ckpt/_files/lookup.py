@@ -66,7 +66,7 @@ def _names_by_step(directory: str | os.PathLike[str], pattern: str | None) -> di
 
 
 def _may_continue(name: str, series: str, last_step: int) -> bool:
-    """Such as ``model_1000_final.pt`` or ``model_1k.pt``, after ``model_500.pt``."""
+    """Whether a name may be newer than a series, as ``model_1k.pt`` is after ``model_500.pt``."""
     start = re.escape(series.partition("{step}")[0])
     match = re.match(rf"{start}(?P<number>[0-9]+)(?P<unit>[kKmM](?![a-z]))?", name)
     return match is not None and (bool(match["unit"]) or int(match["number"]) > last_step)

@@ -90,7 +90,7 @@ _UNCLEAR = ParsedName("", -1, Certainty.UNCLEAR)
 
 
 def parse(name: str, is_folder: bool, pattern: str | None) -> ParsedName | None:
-    """None if it is not a numbered checkpoint's."""
+    """Read the series and the step from a name. None if it is not that of a numbered checkpoint."""
     if name.startswith(".") and not (pattern or "").startswith("."):
         return None
     if pattern and name.endswith(_UNFINISHED) and not pattern.endswith(_UNFINISHED):
@@ -130,7 +130,7 @@ def _find_step(stem: str) -> ParsedName | None:
 
 
 def _without_tail(stem: str, keep: int) -> str:
-    """Without the scores, dates and hashes at its end. The first ``keep`` letters stay."""
+    """Strip scores, dates and hashes from the end of a name. The first ``keep`` letters stay."""
     while tail := _SCORE.search(stem, keep) or _NEVER_A_STEP.search(stem, keep):
         stem = stem[: tail.start()]
     return stem

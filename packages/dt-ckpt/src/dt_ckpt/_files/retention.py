@@ -80,7 +80,7 @@ class Retention:
         return True
 
     def _score(self, summary: Summary) -> float | None:
-        """Lower is better."""
+        """The metric with a sign that makes lower better, or None if there is no usable metric."""
         if summary.metric is None or math.isnan(summary.metric):
             return None
         return summary.metric if self.best_mode == "min" else -summary.metric

@@ -60,7 +60,7 @@ def explain_refusal(error: Exception) -> str:
         return f"torch's safe reader knows only a part of pickle's protocol 2, and it uses more ({reason}). {trust}."
     needed = re.match(r"it needs (?P<package>\w+)\.", reason)
     if needed and needed["package"] not in sys.modules and not importlib.util.find_spec(needed["package"]):
-        return f"{reason}, which is not installed or not on the path. See to that first. {trust}."
+        return f"{reason}, which is not installed or not on the path. Install it or add it to the path first. {trust}."
     return f"it could run code: {reason}. {trust}, or allow the class with torch.serialization.add_safe_globals."
 
 

@@ -3,8 +3,8 @@
 Collectives in a background thread would need a gloo group of their own, and name no rank when they fail. Instead:
 
 1. Each rank tells alone which shards are its to write. It writes them, and a *receipt* that lists them.
-2. The ranks meet. The first reads the receipts, which must cover every tensor, and adds the index and the checksums.
-3. It commits the folder, and the ranks meet again.
+2. The ranks sync. The first reads the receipts, which must cover every tensor, and adds the index and the checksums.
+3. It commits the folder, and the ranks sync again.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def _split(content: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[st
 
 
 def _own_tensors(tensors: dict[str, torch.Tensor], sync: Sync) -> dict[str, torch.Tensor]:
-    """Of all copies of a tensor or a shard, that on the first rank's side is stored."""
+    """The tensors that this rank writes. Of all copies of a shard, the one nearest to the first rank is stored."""
     if sync.index == 0:
         return tensors
     coordinates: dict[DeviceMesh, Coordinates] = {}

@@ -118,7 +118,7 @@ def is_plain(archive: Archive, outline: Outline) -> bool:
 
 
 def _unread_tensors(content: object, key_by_address: dict[int, str], outline: Outline) -> list[UnreadTensor]:
-    """Those whose storage is used only in modules' state dicts, and only as a whole.
+    """Find the tensors whose storage is used only in modules' state dicts, and only as a whole.
 
     A single number is left out: it may be a setting, which a resume looks at while it plans.
     """

@@ -72,7 +72,7 @@ def _check_safetensors(file: BinaryIO, name: str) -> None:
 
 
 def file_crc(path: Path) -> str:
-    """In hex."""
+    """The file's CRC-32, in hex."""
     crc = 0
     buffer = memoryview(bytearray(CHUNK))
     with open(path, "rb", buffering=0) as file:
@@ -82,7 +82,7 @@ def file_crc(path: Path) -> str:
 
 
 def checksum_file(folder: str | Path) -> Path | None:
-    """That of a sharded checkpoint. Its name tells the folder's version."""
+    """The list of checksums in a sharded checkpoint, if it has one. Its name tells the folder's version."""
     paths = (Path(folder, name) for name in (CHECKSUMS, CHECKSUMS_OF_VERSION_1))
     return next((path for path in paths if path.exists()), None)
 
@@ -98,7 +98,7 @@ def verify_folder(folder: Path, part: int = 0, parts: int = 1) -> None:
             raise foreign.ForeignFormatError(
                 f"{folder} is a plain Distributed Checkpoint, with no {CHECKSUMS}. Read it with torch's own dcp.load."
             )
-        raise CorruptCheckpointError(f"{folder} is damaged, or is no dt checkpoint: it has no {CHECKSUMS}.")
+        raise CorruptCheckpointError(f"{folder} is damaged, or is not a dt checkpoint: it has no {CHECKSUMS}.")
     lines = [_CHECKSUM_LINE.fullmatch(line) for line in checksums.read_bytes().splitlines()]
     digests = {line["name"].decode(): line["digest"].decode() for line in lines if line}
     needed = {SKELETON, DCP_INDEX} | {name for name in present if name.endswith(".distcp")}

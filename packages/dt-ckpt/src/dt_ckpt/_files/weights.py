@@ -262,7 +262,7 @@ def plan_load(
 
 
 def as_names(names: str | Iterable[str]) -> list[str]:
-    """One name counts as a list of one, not as a list of letters."""
+    """Make a list of names. A string counts as one name, and not as a list of letters."""
     return [names] if isinstance(names, str) else list(names)
 
 

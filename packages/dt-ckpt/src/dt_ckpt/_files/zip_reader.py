@@ -46,7 +46,7 @@ class Entry(NamedTuple):
 
     @property
     def holds_a_tensor(self) -> bool:
-        """Or rather a storage, which several may share."""
+        """Whether the entry holds a storage, which several tensors may share."""
         return self.inner_name.startswith("data/")
 
 

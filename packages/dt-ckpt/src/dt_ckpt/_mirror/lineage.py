@@ -62,7 +62,7 @@ def compare(folder: History, mirror: History, mirror_id: str) -> Verdict:
 
 
 def compare_without_history(checksums: list[str | None], manifest: Manifest, claim: int | None) -> Verdict:
-    """For checkpoints of format version 1. ``checksums`` are those of the folder's, by rising step."""
+    """Compare checkpoints of format version 1. ``checksums`` are those of the folder's checkpoints, by rising step."""
     if claim is not None:
         return "folder" if all(entry.job <= claim for entry in manifest.checkpoints) else "mirror"
     if manifest.checkpoints[-1].checksum in checksums:
@@ -71,7 +71,7 @@ def compare_without_history(checksums: list[str | None], manifest: Manifest, cla
 
 
 def describe_fork(folder: History, mirror: History) -> str:
-    """Where they part, for an error."""
+    """Say where the two histories fork, for an error."""
     steps = {leg.id: leg.last_step for leg in mirror.legs}
     last_shared = [min(leg.last_step, steps[leg.id]) for leg in folder.legs if leg.id in steps]
     return f"two histories that forked after step {max(last_shared, default=0)}"

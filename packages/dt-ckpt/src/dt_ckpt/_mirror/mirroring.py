@@ -65,13 +65,13 @@ class Mirroring:
             ) from None
 
     def _entries(self) -> list[Entry]:
-        """Those of the history that counts, by rising step."""
+        """The mirror's checkpoints that belong to the history being continued, by rising step."""
         with self._reaching_it():
             entries = self._mirror.newest().checkpoints
         return [entry for entry in entries if self._ahead is None or self._ahead.includes(entry.point)]
 
     def steps(self) -> list[int]:
-        """Those that can be fetched."""
+        """The steps of the checkpoints that can be fetched."""
         return [entry.step for entry in self._entries()]
 
     def reconcile(self, damaged: dict[str, str], *, read_only: bool) -> None:

@@ -58,7 +58,7 @@ class Entry(NamedTuple):
 
     @property
     def point(self) -> Leg:
-        """Its place in a history."""
+        """The checkpoint's leg and step, as a ``History`` holds them."""
         return Leg(self.leg, self.step)
 
     @property
@@ -96,7 +96,7 @@ class Manifest(NamedTuple):
 
     @property
     def newest_history(self) -> History | None:
-        """None if there is no checkpoint."""
+        """The history of the newest checkpoint, or None if there is no checkpoint."""
         return History.read(self.history, self.checkpoints[-1].step) if self.checkpoints else None
 
     def with_entry(self, new: Entry, history: History) -> Manifest:
@@ -123,7 +123,7 @@ def _encode(manifest: Manifest) -> bytes:
 
 
 def _decode(data: bytes) -> Manifest | None:
-    """None if it is damaged."""
+    """Parse a manifest. Returns None if it is damaged."""
     try:
         content = json.loads(data)
         if content.pop("sha256") != _digest(content):
@@ -178,14 +178,14 @@ class Mirror:
         return manifest
 
     def claim_numbered(self, number: int) -> Manifest | None:
-        """None if the mirror has had no such claim."""
+        """The manifest of that claim, or None if the mirror has had no such claim."""
         try:
             return _decode(self.store.read(_key(number)))
         except FileNotFoundError:
             return None
 
     def _create(self, manifest: Manifest) -> bool:
-        """False if another job was first. Stores differ in their error for that, so the content decides."""
+        """Write a manifest, and return whether this job was first. Stores' errors differ, so the content decides."""
         key, data = _key(manifest.number), _encode(manifest)
         try:
             self.store.create(key, data)
@@ -202,7 +202,7 @@ class Mirror:
         owner = os.urandom(8).hex()
         if not self._numbers() and any(map(NAME.fullmatch, self.store.names(""))):
             raise ValueError(
-                f"{self.name} is a run's folder, and no mirror. Copy it to the disk, and name a new mirror."
+                f"{self.name} is a run's folder and not a mirror. Copy it to the disk, and name a new mirror."
             )
         for _ in range(_ATTEMPTS):
             number = max(self._numbers(), default=0) + 1  # listed first, so that a commit after it takes this number
@@ -306,7 +306,7 @@ class Mirror:
 
     @contextlib.contextmanager
     def copy_of(self, entry: Entry) -> Iterator[Path]:
-        """In a temporary folder. Errors name the original."""
+        """Download a checkpoint into a temporary folder. Errors name the original."""
         with tempfile.TemporaryDirectory() as folder:
             self.download(entry, Path(folder, entry.name))
             try:

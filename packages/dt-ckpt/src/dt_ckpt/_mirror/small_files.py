@@ -53,7 +53,7 @@ def _walk(root: Path) -> Iterator[tuple[str, os.stat_result]]:
 
 
 class SmallFiles:
-    """One job's view of them."""
+    """Tracks which versions of the folder's small files this job has uploaded."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -106,7 +106,7 @@ class SmallFiles:
 
 
 def _valid_pieces(file: BinaryIO, pieces: list[Piece], *, only_the_end: bool) -> list[Piece]:
-    """Those that the file still begins with. With ``only_the_end``, a matching full piece vouches for all before it."""
+    """The pieces that the file still begins with. ``only_the_end`` reads only from the last full piece on."""
     first = max(sum(piece.size == _PIECE_BYTES for piece in pieces) - 1, 0) if only_the_end else 0
     file.seek(first * _PIECE_BYTES)
     for number, piece in enumerate(pieces[first:], first):

@@ -32,7 +32,7 @@ class Store(Protocol):
     name: str  # for messages
 
     def names(self, folder: str) -> list[str]:
-        """Of what is directly in the folder. Empty if there is no such folder."""
+        """List what is directly in the folder. The list is empty if there is no such folder."""
 
     def read(self, key: str) -> bytes:
         """A small file's content."""
@@ -51,7 +51,7 @@ class Store(Protocol):
 
 
 def open_store(location: str | os.PathLike[str]) -> Store:
-    """It does not connect yet."""
+    """Pick the store for a path or a URL. It does not connect yet."""
     text = os.fsdecode(location)
     if text.startswith("file://") or not URL.match(text):
         return FolderStore(Path(text.removeprefix("file://")).expanduser().absolute())
@@ -145,7 +145,7 @@ class FsspecStore:
             raise OSError(text) from None
 
     def _transfer_options(self, size: int) -> dict[str, int]:
-        """By default, s3fs holds ten parts of 50 MiB at once, and copies of them."""
+        """Limit the memory of s3fs, which by default holds ten parts of 50 MiB at once, and copies of them."""
         if "s3" not in self._fs.protocol:
             return {}
         return {"chunksize": max(_PART_BYTES, size // _MOST_PARTS), "max_concurrency": _PARTS_AT_ONCE}

@@ -31,7 +31,7 @@ class _Upload(NamedTuple):
 
 
 class Uploads:
-    """Those of one claim, on rank 0. A thread runs while there is something to upload.
+    """The uploads under one claim of the mirror, on rank 0. A thread runs while there is something to upload.
 
     The newest checkpoint goes first, and those that it has overtaken follow if the ``keep_`` rules want them. After
     three failures in a row the thread ends, and the next ``offer`` or ``wait`` tries again.
@@ -57,7 +57,7 @@ class Uploads:
             return self._in_flight | {upload.checkpoint.path for upload in self._waiting.values()}
 
     def offer(self, checkpoint: Checkpoint, stored: Stored, announce: Announce) -> None:
-        """Have it uploaded."""
+        """Queue a checkpoint for upload."""
         with self._lock:
             self._waiting[checkpoint.step] = _Upload(checkpoint, stored)
             summaries = {step: upload.stored.summary for step, upload in self._waiting.items()}
@@ -121,7 +121,7 @@ class Uploads:
                     say(f"cannot upload to {self._mirror.name} ({error}). The next save or wait() tries again.")
 
     def _upload(self, upload: _Upload | None) -> None:
-        """One commit, of the small files and maybe a checkpoint."""
+        """Upload the small files and maybe a checkpoint, and commit them together."""
         manifest = self._mirror.newest_of(self.owner)
         self._mirror.delete_unlisted(manifest)  # what a failed upload has left may be why the mirror is full
         if upload is not None:
@@ -151,5 +151,5 @@ class Uploads:
 
 
 def summaries_of(entries: Iterable[Entry]) -> dict[int, Summary]:
-    """As ``Retention`` takes them."""
+    """Each entry's summary by its step, as ``Retention`` takes them."""
     return {entry.step: Summary(entry.metric, entry.has_nan) for entry in entries}

@@ -12,7 +12,7 @@ from .._common.errors import exit_with_failure
 
 
 class Background:
-    """One write at a time. The interpreter waits for it at exit, and exits with status 1 if nobody saw it fail.
+    """Runs one write at a time. Python waits for it at exit, and exits with status 1 if nobody saw it fail.
 
     A rank with nothing to write has a thread too, which waits in the write's last sync. So each rank learns the
     outcome wherever the others' loops are, and none exits early, which would make the launcher end them all.

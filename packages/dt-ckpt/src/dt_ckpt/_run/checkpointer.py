@@ -106,7 +106,7 @@ class Checkpointer:
         self._background = Background()
 
     def _new_sync(self, call: str) -> Sync:
-        """One per call: to keep it would keep the group and its store alive."""
+        """Make the sync for one call. Keeping one would keep the group and its store alive."""
         sync = Sync(call, self._group, alone=self._had_no_group)
         if sync.size != self._size:
             raise RuntimeError(f"{call}: the process group that this Checkpointer was made with has been destroyed.")

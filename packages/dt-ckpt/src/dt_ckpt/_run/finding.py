@@ -39,7 +39,7 @@ class _Choice(NamedTuple):
     size: int
 
 
-class _Sighting(NamedTuple):
+class _FolderView(NamedTuple):
     """What one rank has seen in the folder."""
 
     choice: _Choice | None  # on rank 0
@@ -91,7 +91,7 @@ def find(
 def _agree_on_a_choice(
     run: Run, step: int | None, damaged: dict[str, str], sync: Sync, read_only: bool
 ) -> _Choice | None:
-    with sync.all_or_none() as sightings, sync.at_work():
+    with sync.all_or_none() as views, sync.at_work():
         choice = None
         if sync.index == 0:
             if run.mirroring is not None:
@@ -100,12 +100,12 @@ def _agree_on_a_choice(
             choice = _choose(run.folder, step, damaged, sync)
             if choice is None:
                 _raise_unless_new_run(run, step, damaged)
-        sightings.sent = _Sighting(choice, sync.index > 0 and bool(run.folder.checkpoints()))
-    seen = [_Sighting(*fields) for fields in sightings.received]
+        views.sent = _FolderView(choice, sync.index > 0 and bool(run.folder.checkpoints()))
+    seen = [_FolderView(*fields) for fields in views.received]
     if seen[0].choice is not None:
         return _Choice(*seen[0].choice)
-    for rank, sighting in zip(sync.ranks, seen, strict=True):
-        if sighting.has_checkpoints:
+    for rank, view in zip(sync.ranks, seen, strict=True):
+        if view.has_checkpoints:
             raise RuntimeError(
                 f"Rank {sync.ranks[0]} sees no checkpoint in {run.folder.path}, but rank {rank} does. With "
                 "node-local disks, it must run on the node that it saved on, or have the files copied to it."

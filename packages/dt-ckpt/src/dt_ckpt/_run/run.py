@@ -49,7 +49,7 @@ class Run:
         return list(filter(None, [own.history if own else None, self.mirroring.newest if self.mirroring else None]))
 
     def _newest(self) -> History:
-        """That of the newest checkpoint in either place that no rollback has abandoned."""
+        """The history of the newest checkpoint, in the folder or the mirror, that no rollback has abandoned."""
         both = self._newest_histories()
         valid = (each for each in both if not any(other.has_abandoned(each.last) for other in both))
         return max(valid, key=lambda each: each.last.last_step, default=History())
@@ -59,7 +59,7 @@ class Run:
         return self.history
 
     def history_at(self, step: int) -> History:
-        """For a save. A job that has not resumed continues from the newest checkpoint that counts."""
+        """The history to save at this step. A job that has not resumed continues from the newest checkpoint."""
         return (self.history or self._begin_leg(self._newest())).at(step)
 
     def admit(self, step: int, sync: Sync) -> list[Path]:
@@ -101,7 +101,7 @@ class Run:
         self.folder.prune(self.retention, () if self.mirroring is None else self.mirroring.needed_paths())
 
     def advice_on_nan(self) -> str:
-        """For a warning about NaN in the parameters."""
+        """The sentence that ends a warning about NaN in the parameters."""
         steps = [step for step, summary in by_step(self.folder.summaries()).items() if not summary.has_nan]
         if not steps:
             return "Every checkpoint in the folder contains NaN."

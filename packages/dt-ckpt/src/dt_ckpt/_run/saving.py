@@ -64,7 +64,7 @@ class Captured(NamedTuple):
     pickled_digests: bytes  # on rank 0
 
     def report(self) -> Report:
-        """For the other ranks."""
+        """Sum up the state for the other ranks."""
         digest = hashlib.sha256(repr(self.digests).encode(errors="backslashreplace")).hexdigest()
         return Report(self.step, self.live.is_sharded, digest, len(self.pickled_digests))
 
@@ -79,13 +79,13 @@ class Job(NamedTuple):
     # The rest is only on rank 0.
     private: PrivatePart
     own: Contribution | None
-    others: list[bytes]  # the other ranks' contributions, from torch.save
+    others: list[io.BytesIO]  # the other ranks' contributions, from torch.save
     superseded: list[Path]  # checkpoints of an abandoned attempt, which the commit sets aside
 
 
 class _Readiness(NamedTuple):
     temporary_name: str  # rank 0's choice
-    large_size: int  # of the rank's contribution, if that is too large for the store, and else 0
+    contribution_size: int  # in bytes
     unmatched_shards: list[str]  # its DTensors that rank 0 lacks
 
 
@@ -133,10 +133,10 @@ def prepare(run: Run, captured: Captured, sent: list[Any], rng: States | None, p
     is_first, live = sync.index == 0, captured.live
     checkpoint = Checkpoint(captured.step, run.folder.path / name_for(captured.step, live.is_sharded))
     temporary, superseded = temporary_name(checkpoint.path), []
-    with _deleted_on_failure(temporary, sync), transfer.Payloads(sync) as payloads:
+    with _deleted_on_failure(temporary, sync):
         with sync.all_or_none() as readiness, sync.at_work():
             own = _contribution(captured, reports, rng, sync)
-            unmatched, large_size = _unmatched_shards(own.differences), 0
+            unmatched, payload = _unmatched_shards(own.differences), io.BytesIO()
             if is_first:
                 superseded = run.admit(captured.step, sync)
                 private["history"] = run.history_at(captured.step).stored()
@@ -147,12 +147,11 @@ def prepare(run: Run, captured: Captured, sent: list[Any], rng: States | None, p
                 if live.is_sharded:
                     temporary.mkdir()
             elif not unmatched:
-                torch.save(tuple(own), buffer := io.BytesIO())  # which is a copy, and holds no device's memory
-                large_size = payloads.post(buffer.getvalue())
-            readiness.sent = _Readiness(temporary.name if is_first else "", large_size, unmatched[:8])
+                torch.save(tuple(own), payload)  # which is a copy, and holds no device's memory
+            readiness.sent = _Readiness(temporary.name if is_first else "", payload.tell(), unmatched[:8])
         answers = [_Readiness(*fields) for fields in readiness.received]
         _check_shards_match(answers, sync)
-        others = payloads.gather([answer.large_size for answer in answers])
+        others = transfer.gather(sync, payload.getvalue(), [answer.contribution_size for answer in answers])[1:]
     return Job(
         checkpoint=checkpoint,
         temporary=temporary.with_name(answers[0].temporary_name),
@@ -236,7 +235,7 @@ def _write_file(job: Job) -> dict[str, Any]:
 
 
 def _write_shards(job: Job, sync: Sync) -> dict[str, Any]:
-    """Each rank writes its own. Returns the rest of the content."""
+    """Write this rank's shards, and return the rest of the content."""
     from .._files.sharded_writer import write_own_part  # Distributed Checkpoint is slow to import
 
     with (
@@ -282,6 +281,6 @@ def _assemble(job: Job) -> dict[str, Any]:
     return {**saved.state, "step": job.checkpoint.step, PRIVATE: private}
 
 
-def _read_contributions(payloads: Iterable[bytes]) -> list[Contribution]:
+def _read_contributions(payloads: Iterable[io.BytesIO]) -> list[Contribution]:
     """The bytes come from this job, so they are trusted."""
-    return [Contribution(*torch.load(io.BytesIO(payload), "cpu", weights_only=False)) for payload in payloads]
+    return [Contribution(*torch.load(payload, "cpu", weights_only=False)) for payload in payloads]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import io
-import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -15,8 +14,6 @@ from .._sync.rank_errors import RankError
 from .._sync.sync import Sync
 
 PIECE_BYTES = 16 << 20
-SMALL_BYTES = 128 << 10  # up to this much from each rank goes through the store
-_HEADER = struct.Struct("<II")  # a payload's rank and length
 
 
 def broadcast(
@@ -36,7 +33,8 @@ def broadcast(
                 piece.copy_(torch.frombuffer(data, dtype=torch.uint8))
             except OSError as error:
                 failure = error
-        _send(sync, source, piece)
+        with _naming_dead_ranks(sync):
+            dist.broadcast(piece, source, sync.group)
         if write is not None and failure is None:
             try:
                 write(piece.cpu().numpy().data)
@@ -46,74 +44,40 @@ def broadcast(
         raise failure
 
 
+def gather(sync: Sync, data: bytes, sizes: list[int]) -> list[io.BytesIO]:
+    """Return every rank's ``data`` on the first rank, given all their sizes. All ranks must call.
+
+    It uses ``all_gather``, since under nccl a ``gather`` would take GPU buffers for each other rank.
+    """
+    received = [io.BytesIO() for _ in sizes] if sync.index == 0 else []
+    share = PIECE_BYTES // sync.size
+    for start in range(0, max(sizes), share):
+        length = min(share, max(sizes) - start)
+        padded = bytearray(data[start : start + length].ljust(length, b"\0"))
+        own = torch.frombuffer(padded, dtype=torch.uint8).to(_device(sync.group))
+        pieces = own.new_empty(sync.size, length)
+        with _naming_dead_ranks(sync):
+            dist.all_gather(list(pieces), own, sync.group)
+        if sync.index == 0:
+            for file, size, piece in zip(received, sizes, pieces.cpu().numpy(), strict=True):
+                file.write(piece[: max(size - start, 0)].data)
+    for file in received:
+        file.seek(0)
+    return received
+
+
 def _device(group: dist.ProcessGroup) -> str:
     backends = dist.get_backend_config(group).split(",")  # such as "cpu:gloo,cuda:nccl"
     device_types = [backend.partition(":")[0] for backend in backends]
     return "cpu" if "cpu" in device_types else device_types[0]
 
 
-def _send(sync: Sync, source: int, piece: torch.Tensor) -> None:
+@contextlib.contextmanager
+def _naming_dead_ranks(sync: Sync) -> Iterator[None]:
     try:
-        dist.broadcast(piece, source, sync.group)
+        yield
     except RuntimeError as error:  # the backend names nobody
         time.sleep(0.1)  # a dying process closes its sockets first
         if dead := sync.peers.dead(sync.ranks):
             raise RankError(f"{sync.call}: {sync.peers.describe(dead)} died or exited.") from error
         raise
-
-
-class Payloads:
-    """Gathers the other ranks' bytes on the first. They ``post``, then all ranks sync, and then all ``gather``."""
-
-    def __init__(self, sync: Sync) -> None:
-        self._sync = sync
-        self._key = "" if sync.is_alone else sync.next_key("payloads")
-        self._large = b""
-        self._received: dict[int, bytes] = {}
-
-    def post(self, data: bytes) -> int:
-        """Send a small payload through the store. A large one is kept for ``gather``, which needs the size returned."""
-        if len(data) > SMALL_BYTES:
-            self._large = data
-        else:
-            payload = _HEADER.pack(self._sync.rank, len(data)) + data
-            self._sync.state.connection.store.append(self._key, payload)  # type: ignore[attr-defined]
-        return len(self._large)
-
-    def gather(self, large_sizes: list[int]) -> list[bytes]:
-        """On the first rank, the payloads in the order of the ranks.
-
-        Large ones are broadcast in turn. Under nccl, a gather would take GPU buffers for each other rank.
-        """
-        sync = self._sync
-        if any(large_sizes):
-            with sync.all_or_none(), sync.at_work():
-                for rank, size in zip(sync.ranks, large_sizes, strict=True):
-                    if size:
-                        received = io.BytesIO()
-                        write = received.write if sync.index == 0 else None
-                        broadcast(sync, rank, size, io.BytesIO(self._large).read, write)
-                        self._received[rank] = received.getvalue()
-        if sync.index > 0:
-            return []
-        self._take_from_store()
-        return [self._received[rank] for rank in sync.ranks[1:]]
-
-    def __enter__(self) -> Payloads:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *exc: object) -> None:
-        if kind is not None and self._sync.index == 0:
-            with contextlib.suppress(RuntimeError):
-                self._take_from_store()  # so that no key is left behind
-
-    def _take_from_store(self) -> None:
-        if self._sync.is_alone:
-            return
-        store = self._sync.state.connection.store
-        if store.check([self._key]):
-            payloads = io.BytesIO(store.get(self._key))
-            store.delete_key(self._key)
-            while header := payloads.read(_HEADER.size):
-                rank, length = _HEADER.unpack(header)
-                self._received[rank] = payloads.read(length)

@@ -82,7 +82,7 @@ class Built:
         return first if self.at(first) is value else None  # otherwise a freed object has had this id
 
     def objects(self) -> Iterator[tuple[KeyPath, Any]]:
-        """All that are still alive."""
+        """Each built object that is still alive, with its path."""
         for path, reference in self._references.items():
             if (value := reference()) is not None:
                 yield path, value

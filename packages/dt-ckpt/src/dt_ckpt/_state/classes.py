@@ -18,7 +18,7 @@ _HARMLESS_IN_TORCH = ("torch.distributions.",)
 
 
 def class_name(kind: type) -> str:
-    """Such as ``"__main__:Transition"``."""
+    """The name under which a class is stored, such as ``"__main__:Transition"``."""
     return sys.intern(f"{kind.__module__}:{kind.__qualname__}")  # so that pickle stores it once
 
 
@@ -28,7 +28,7 @@ def short_name(name: str) -> str:
 
 
 class Classes:
-    """Nothing is imported, and no code of the class is run.
+    """Looks classes up by name. Nothing is imported, and no code of the class is run.
 
     A file must not be able to put an object of just any loaded class into the program, whose methods the loop would
     then call. So a class must be the user's own, come from a package whose objects the state holds, or only hold data.

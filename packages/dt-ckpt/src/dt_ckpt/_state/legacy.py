@@ -183,10 +183,10 @@ class _Conversion:
         for paths in paths_by_object.values():  # of the paths that share an object now, some were saved apart
             keeper = max(paths, key=self._claim)
             targets |= {path: self._values[path].own for path in paths if self._were_one(path, keeper)}
-        homes = {self._identity(path): targets[path] for path in sorted(targets, key=self._claim)}
+        shared_targets = {self._identity(path): targets[path] for path in sorted(targets, key=self._claim)}
         for path, value in self._values.items():
-            if path not in targets and value.owner is None and self._identity(path) in homes:
-                targets[path] = homes[self._identity(path)]
+            if path not in targets and value.owner is None and self._identity(path) in shared_targets:
+                targets[path] = shared_targets[self._identity(path)]
         return targets
 
     def _claim(self, path: KeyPath) -> tuple[bool, ...]:
@@ -194,7 +194,7 @@ class _Conversion:
         return self._values[path].owner is not None, self._tables["unmoved"].get(path, False), is_entry(path)
 
     def _identity(self, path: KeyPath) -> Hashable:
-        """It is equal for the paths that were saved as one object."""
+        """A key that is equal for the paths that were saved as one object."""
         return tuple(self._tables["sharing"].get(path, [path]))
 
     def _were_one(self, a: KeyPath, b: KeyPath) -> bool:
@@ -246,8 +246,8 @@ class _Conversion:
             elif isinstance(owner, nn.Module) and isinstance(stored, Tensor):
                 self._record_weight(path, stored, record, own)
             elif id(target) in in_modules and target is not ABSENT and target is not own and type(stored) is Tensor:
-                home = in_modules[id(target)]  # the run had put a module's tensor here, detached
-                if view := memory.find_views({home: target, path: target}).get(path):
+                module_path = in_modules[id(target)]  # the run had put a module's tensor here, detached
+                if view := memory.find_views({module_path: target, path: target}).get(path):
                     self._layout.views[path] = {**view, "is_new": True}
             else:
                 key = self._identity(path) if target is ABSENT else id(target)

@@ -282,7 +282,7 @@ class Plan:
             )
 
     def leave_out(self, path: KeyPath) -> None:
-        """For saved state that this program no longer has."""
+        """Drop saved state that this program no longer has, or raise if the user has not allowed that."""
         name, argument = name_of(path), "per_rank" if path[0] == PER_RANK else "state"
         if not self.request.is_read_only and name not in self.request.allow_unexpected:
             raise ValueError(

@@ -18,7 +18,7 @@ from .tracked import TrackedState
 
 def read_as_sharded_now(folder: Path, tracked: TrackedState) -> tuple[object, Unread]:
     """This rank's part of the entries that the program has. The tensors of other entries are not read."""
-    walk = tracked.look()
+    walk = tracked.walk_before_restore()
     live = dict(leaves(walk.saved.state, (STATE,), skip=SCALARS)) | walk.arrays
     any_sharded_here = any(map(is_sharded, live.values()))
     # A fresh optimizer has no state yet. Its moments are sharded like their parameters.

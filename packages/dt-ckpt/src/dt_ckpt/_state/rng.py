@@ -63,7 +63,7 @@ def accelerator_in_use() -> str | None:
 
 
 def _capture() -> States:
-    """The states as they are now. Reading them draws nothing."""
+    """Read the states. That draws nothing."""
     states = {
         "python": json.dumps(random.getstate(), separators=(",", ":")),
         "numpy": json.dumps(np.random.get_state(legacy=False), separators=(",", ":"), default=lambda x: x.tolist()),

@@ -41,7 +41,7 @@ class FollowedSettings:
 
     @property
     def names(self) -> list[str]:
-        """Those of the program's optimizers and schedulers."""
+        """The names of the program's optimizers and schedulers."""
         return sorted(map(name_of, self._as_built))
 
     def _tunables(self) -> dict[KeyPath, Any]:
@@ -122,7 +122,7 @@ def _text(value: object) -> str:
         text = "[" + ", ".join(map(_text, value)) + "]"
     else:
         text = "..."
-    if len(text) > _LONGEST_TEXT:  # a rate for every step, say
+    if len(text) > _LONGEST_TEXT:  # a learning rate for every step, say
         return f"{text[:_LONGEST_TEXT]}... (CRC {zlib.crc32(text.encode()):08x})"
     return text
 
@@ -138,7 +138,7 @@ def _group_settings(optimizer: Optimizer) -> dict[str, tuple[int, str]]:
 
 
 def describe(value: Optimizer | LRScheduler) -> Settings:
-    """The object's settings as they are now."""
+    """Read the object's present settings."""
     described = {"class": _class_of(value)}
     if isinstance(value, Optimizer):
         groups = value.param_groups
@@ -209,19 +209,19 @@ class _Keeper:
     ) -> None:
         self._optimizer = _optimizer_of(next(iter(unit.values())))
         changed = {path: _names_that_differ(built[path], followed.get(path, {})) for path in unit}
-        schedules = {path: value for path, value in unit.items() if _can_replay(value)}
+        schedulers = {path: value for path, value in unit.items() if _can_replay(value)}
         changed_names = {name for names in changed.values() for name in names}
-        rate_changed = any(name.endswith((".lr", ".initial_lr")) for name in changed_names)
-        schedule_changed = bool(schedules) and (rate_changed or any(changed[path] for path in schedules))
-        is_fresh = all(describe(value) == built[path] for path, value in schedules.items())
-        if schedule_changed and not is_fresh:
+        lr_changed = any(name.endswith((".lr", ".initial_lr")) for name in changed_names)
+        scheduler_changed = bool(schedulers) and (lr_changed or any(changed[path] for path in schedulers))
+        is_fresh = all(describe(value) == built[path] for path, value in schedulers.items())
+        if scheduler_changed and not is_fresh:
             raise ValueError("keep_settings needs schedulers that have not been stepped. Use it in the first resume().")
         is_alone = sum(isinstance(value, LRScheduler) for value in unit.values()) == 1
-        may_have_changed = is_alone and is_fresh and any(map(_calls_users_code, schedules.values()))
+        may_have_changed = is_alone and is_fresh and any(map(_calls_users_code, schedulers.values()))
         self.replayed: set[KeyPath] = set()
         self._replays: list[_Replay] = []
-        if schedule_changed or may_have_changed:
-            self.replayed = set(schedules)
+        if scheduler_changed or may_have_changed:
+            self.replayed = set(schedulers)
             self._replays = _plan_replays(unit, stored)
         self._group_values = {}
         for name, (number, key) in _group_settings(self._optimizer).items():
@@ -252,7 +252,7 @@ class _Keeper:
 
 
 def _plan_replays(unit: Mapping[KeyPath, Any], stored: Mapping[KeyPath, Any]) -> list[_Replay]:
-    """For the schedulers that the run has stepped. Counts tell in which order only if it stepped them together."""
+    """Count the steps of each scheduler. The counts tell their order only if the run stepped them together."""
     stepped = {}
     for path, value in unit.items():
         is_saved_scheduler = isinstance(value, LRScheduler) and path in stored

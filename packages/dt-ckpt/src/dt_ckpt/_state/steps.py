@@ -50,7 +50,7 @@ class StepWatcher:
         self.note_modes()
 
     def note_modes(self) -> None:
-        """Take the modules' present modes for those that they train in."""
+        """Record the modules' present modes as the ones that they train in."""
         modules = (reference() for reference in self._modules)
         self._stepped_in_eval = {id(module) for module in modules if module is not None and not module.training}
 

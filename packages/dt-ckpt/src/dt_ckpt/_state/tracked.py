@@ -129,7 +129,7 @@ class TrackedState:
             ],
         )
 
-    def look(self) -> Collector:
+    def walk_before_restore(self) -> Collector:
         """Walk over the objects before a restore. Those that have no state to give before their first step are None."""
         collector = Collector(Table().for_value, self.built, self.watcher, tolerated=(Exception,))
         collector.collect(self.sections)
@@ -140,10 +140,10 @@ class TrackedState:
     ) -> Plan:
         """Check all that can be checked without changing anything. The paths in ``fresh`` are not restored."""
         if edits.holds_an_old_value(saved, changes):
-            edits.apply(saved, self.look().saved, changes, self._settings.names, request.keep_settings)
+            edits.apply(saved, self.walk_before_restore().saved, changes, self._settings.names, request.keep_settings)
         plan = Plan(Table(), saved, self.built, self.watcher, request, fresh)
         plan.is_evaluator = request.is_read_only and not self._settings.names
-        plan.live = self.look().saved if self._is_rollback else None
+        plan.live = self.walk_before_restore().saved if self._is_rollback else None
         plan.reads = plan_reads(unread, saved, self.built)
         for section, entries in self.sections.items():
             plan.add_section(section, entries)

@@ -42,7 +42,7 @@ def _copies(tensors: list[Tensor]) -> list[Tensor]:
 
 
 class Buffers:
-    """Those of some layers, for one step.
+    """The buffers and number attributes of some layers, during one step.
 
     Attributes:
         tensors: The buffers that the layers held at its start.
@@ -80,7 +80,7 @@ class Buffers:
             )
 
     def keep(self) -> None:
-        """Take the present values for the step's result."""
+        """Record the present values as the step's result."""
         self._after_first = _copies(self.tensors)
         for number, name, value in self._assigned():
             if isinstance(value, Tensor):

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from .._collectives.agreement import Fact, check_agreement, summary
+from .._collectives.agreement import Fact, mismatch_error, summary
 from .._common.checks import whole_number
 from .._common.conventions import note_any_world_size
 from .._common.torch_internals import collectives_started
@@ -96,7 +96,7 @@ def accumulate(
             "zero_grad() after each step."
         )
         facts = [Fact("seed", str(seed)), Fact("step", str(step)), *replica.facts()]
-        check_agreement(sync, lambda: digest, lambda: facts, advice)
+        raise mismatch_error(sync, facts, advice)
 
     def reseed(index: int) -> None:
         _seed_globally(seed, step * (sum(counts) + 1) + index, replica.accelerators)

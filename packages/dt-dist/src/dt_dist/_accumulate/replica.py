@@ -16,7 +16,7 @@ from .tree_sum import buckets, gradient_dtype, sum_dtype
 
 
 class Replica:
-    """It refuses models that synchronise themselves."""
+    """The models of one step. Those that synchronise themselves, such as DDP, are refused."""
 
     def __init__(self, models: list[nn.Module]) -> None:
         self._models = nn.ModuleList(models)
@@ -47,18 +47,18 @@ class Replica:
                 yield f"the gradient of {name}", tensor.grad
 
     def checksum(self) -> int:
-        """Of the weights, the buffers, and any gradients that are there already."""
+        """One checksum over the weights, the buffers, and any gradients that are there already."""
         gradients = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
         return _checksum(self.parameters, self.buckets) ^ _checksum([*self.buffers.tensors, *gradients])
 
     def facts(self) -> list[Fact]:
-        """The same for each tensor, to name one that differs between ranks."""
+        """A checksum for each tensor, to name one that differs between ranks."""
         return [
             Fact(name, f"{summary(each)} with checksum {_checksum([each]):x}") for name, each in self._all_tensors()
         ]
 
     def take_gradients(self) -> list[Tensor | None]:
-        """Leave None in their place."""
+        """Return the parameters' gradients, and set them to None."""
         gradients = [parameter.grad for parameter in self.parameters]
         present = [gradient for gradient in gradients if gradient is not None]
         if any(gradient.is_sparse for gradient in present):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import hashlib
 import itertools
 import operator
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -78,40 +79,40 @@ def check_source(sync: Sync, src: int) -> int:
     return int(src)
 
 
-def check_agreement(sync: Sync, digest: Callable[[], object], facts: Callable[[], list[Fact]], advice: str) -> None:
-    """Compare the ranks' short ``digest()``. Only if they differ, name the first of the ``facts()`` that does."""
-    if _all_equal(sync, digest):
-        return
-    own_facts = facts()
-    index = _first_difference(sync, own_facts)
-    own_fact = own_facts[index] if index < len(own_facts) else Fact("", "missing")
-    by_rank = {rank: Fact(*fact) for rank, fact in sync.exchange(lambda: own_fact).items()}
+@contextlib.contextmanager
+def same_on_all_ranks(sync: Sync, advice: str) -> Iterator[list[Fact]]:
+    """A block that lists facts. After it, all ranks raise if the block has failed on one, or if their facts differ."""
+    facts: list[Fact] = []
+    with sync.all_or_none() as digests:
+        yield facts
+        digests.sent = hashlib.sha256(repr(facts).encode()).hexdigest()
+    if not digests.all_equal:
+        raise mismatch_error(sync, facts, advice)
+
+
+def mismatch_error(sync: Sync, facts: list[Fact], advice: str) -> TensorMismatchError:
+    """Find the first fact that differs between the ranks, and return the error that names it. All ranks must call."""
+    index = _first_difference(sync, facts)
+    own_fact = facts[index] if index < len(facts) else Fact("", "missing")
+    by_rank = {rank: Fact(*fact) for rank, fact in sync.all_gather(own_fact).items()}
     if all(fact.subject == own_fact.subject for fact in by_rank.values()):
         subject = own_fact.subject
         values = {rank: fact.value for rank, fact in by_rank.items()}
     else:
         subject = "the next tensor"
         values = {rank: f"{fact.subject} {fact.value}" for rank, fact in by_rank.items()}
-    raise TensorMismatchError(f"{sync.call}: {subject} is {contrast(values)}.\n{advice}")
+    return TensorMismatchError(f"{sync.call}: {subject} is {contrast(values)}.\n{advice}")
 
 
 def _first_difference(sync: Sync, facts: list[Fact]) -> int:
     """A binary search over checksums of the first so many facts. All the facts could be megabytes."""
-
-    def checksum(count: int) -> int:
-        return zlib.crc32(repr(facts[:count]).encode())
-
     equal_count = 0
-    unequal_count = max(sync.exchange(lambda: len(facts)).values())
+    unequal_count = max(sync.all_gather(len(facts)).values())
     while unequal_count - equal_count > 1:
         middle = (equal_count + unequal_count) // 2
-        if _all_equal(sync, functools.partial(checksum, middle)):
+        checksums = sync.all_gather(zlib.crc32(repr(facts[:middle]).encode()))
+        if len(set(checksums.values())) == 1:
             equal_count = middle
         else:
             unequal_count = middle
     return equal_count
-
-
-def _all_equal(sync: Sync, digest: Callable[[], object]) -> bool:
-    digests = sync.exchange(digest)
-    return all(value == digests[sync.rank] for value in digests.values())

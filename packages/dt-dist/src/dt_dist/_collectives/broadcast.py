@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import operator
 import zlib
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor
 from .._common.torch_internals import copy_each
 from .._common.wire import as_bytes, pieces, travels_as_it_is, wire_device
 from .._sync.sync import Sync
-from .agreement import Fact, Tensors, check_agreement, check_source, check_usable, label, named, summary
+from .agreement import Fact, Tensors, check_source, check_usable, label, mismatch_error, named, summary
 
 _SMALL_BYTES = 600 << 10  # below this, a message of its own costs more than two copies
 _PACKET_BYTES = 2 << 20
@@ -44,27 +43,19 @@ def broadcast_tensors(tensors_or_module: Tensors, src: int = 0, *, group: dist.P
     ``TensorMismatchError`` and nothing is written.
     """
     sync = Sync("broadcast_tensors", group)
-    names: Sequence[str | int] = ()
-    tensors: list[Tensor] = []
-    batches: list[Batch] = []
-
-    def digest() -> list[int]:
-        nonlocal src, names, tensors, batches
+    with sync.all_or_none() as digests:
         src = check_source(sync, src)
         names, tensors = named(tensors_or_module, buffers=True)
         check_usable(sync.call, names, tensors, written=sync.rank != src)
         batches, batch_numbers = _in_batches(tensors)
         kinds = [(batch[0].dtype, batch[0].shape) for batch in batches]
         # hash() of a tuple of ints is the same in every process, and much faster than a checksum of its text.
-        return [src, zlib.crc32(repr((kinds, names)).encode()), hash(tuple(batch_numbers))]
-
-    def facts() -> list[Fact]:
-        each = [Fact(label(name), summary(tensor)) for name, tensor in zip(names, tensors, strict=True)]
-        return [Fact("src", str(src)), Fact("the number of tensors", str(len(tensors))), *each]
-
-    check_agreement(
-        sync, digest, facts, "Pass the same tensors in the same order: build the model alike on every rank."
-    )
+        digests.sent = [src, zlib.crc32(repr((kinds, names)).encode()), hash(tuple(batch_numbers))]
+    if not digests.all_equal:
+        facts = [Fact("src", str(src)), Fact("the number of tensors", str(len(tensors)))]
+        facts += [Fact(label(name), summary(tensor)) for name, tensor in zip(names, tensors, strict=True)]
+        advice = "Pass the same tensors in the same order: build the model alike on every rank."
+        raise mismatch_error(sync, facts, advice)
     if not sync.is_alone:
         with torch.inference_mode():  # may write to parameters and to inference tensors alike
             _Transfer(sync, src).run(batches)

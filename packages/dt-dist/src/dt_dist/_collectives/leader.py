@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import socket
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -20,13 +19,13 @@ T = TypeVar("T")
 
 def _leaders(sync: Sync, local: bool) -> dict[int, int]:
     """Each rank's leader."""
-    places = sync.exchange(lambda: (socket.gethostname(), _rank.local_rank()) if local else None)
+    hosts = sync.all_gather((socket.gethostname(), _rank.local_rank()) if local else None)
     leaders: dict[int, int] = {}
     leader_by_host: dict[str, int] = {}
-    for rank, place in places.items():
-        if place is None:
+    for rank, host_and_local_rank in hosts.items():
+        if host_and_local_rank is None:
             return dict.fromkeys(sync.ranks, sync.ranks[0])
-        host, local_rank = place
+        host, local_rank = host_and_local_rank
         if local_rank == 0 or host not in leader_by_host:  # two torchrun agents on one host are two nodes
             leader_by_host[host] = rank
         leaders[rank] = leader_by_host[host]
@@ -52,14 +51,6 @@ def _extend_timeout(sync: Sync) -> None:
     sync.timeout = max(sync.timeout, timeouts.LEAST_SILENCE)
 
 
-def _wait(sync: Sync) -> None:
-    sync.exchange(lambda: None)
-
-
-def _raise(error: BaseException) -> NoReturn:
-    raise error
-
-
 def run_on_main(fn: Callable[..., T], *args: Any, local: bool = False, group: dist.ProcessGroup | None = None) -> T:
     """Run ``fn(*args)`` on the first rank, or with ``local`` on each host's, and return its result everywhere.
 
@@ -76,18 +67,14 @@ def run_on_main(fn: Callable[..., T], *args: Any, local: bool = False, group: di
     _extend_timeout(sync)
     result: object = None
     pickled = b""
-
-    def work() -> int:
-        nonlocal result, pickled
+    with sync.all_or_none() as sizes:
         if sync.rank == own_leader:
             with _working_apart(sync):
                 result = fn(*args)
                 pickled = dumps(result)
-        return len(pickled)
-
-    sizes = sync.exchange(work)
+        sizes.sent = len(pickled)
     for leader in sorted(set(leaders.values())):
-        received = broadcast_pickle(pickled, sizes[leader], leader, sync)
+        received = broadcast_pickle(pickled, sizes.received[sync.ranks.index(leader)], leader, sync)
         if leader == own_leader and sync.rank != own_leader:
             result = received
     return cast(T, result)
@@ -104,12 +91,8 @@ def main_first(local: bool = False, *, group: dist.ProcessGroup | None = None) -
     _extend_timeout(sync)
     # The ranks sync twice: when the leaders have done the block, and when the others have.
     if not is_leader:
-        _wait(sync)
-    try:
-        with _working_apart(sync):
-            yield
-    except BaseException as error:
-        sync.exchange(functools.partial(_raise, error))  # raises here and on the other ranks
-    _wait(sync)
+        sync.barrier()
+    with sync.all_or_none(), _working_apart(sync):
+        yield
     if is_leader:
-        _wait(sync)
+        sync.barrier()

@@ -71,16 +71,11 @@ def broadcast_object(obj: T, src: int = 0, *, group: dist.ProcessGroup | None = 
     {'run': 7}
     """
     sync = Sync("broadcast_object", group)
-    data = b""
-
-    def prepare() -> _Announcement:
-        nonlocal src, data
+    with sync.all_or_none() as exchange:
         src = check_source(sync, src)
-        if sync.rank == src and not sync.is_alone:
-            data = dumps(obj)
-        return _Announcement(src, len(data))
-
-    announcements = {rank: _Announcement(*fields) for rank, fields in sync.exchange(prepare).items()}
+        data = dumps(obj) if sync.rank == src and not sync.is_alone else b""
+        exchange.sent = _Announcement(src, len(data))
+    announcements = {rank: _Announcement(*fields) for rank, fields in zip(sync.ranks, exchange.received, strict=True)}
     sources = {rank: announcement.src for rank, announcement in announcements.items()}
     if any(source != src for source in sources.values()):
         raise RankError(f"broadcast_object: src is {contrast(sources)}.")
@@ -95,13 +90,8 @@ def all_gather_object(obj: T, *, group: dist.ProcessGroup | None = None) -> list
     sync = Sync("all_gather_object", group)
     if sync.is_alone:
         return [obj]
-    data = b""
-
-    def prepare() -> int:
-        nonlocal data
+    with sync.all_or_none() as sizes:
         data = dumps(obj)
-        return len(data)
-
-    sizes = sync.exchange(prepare)
-    parts = gather_bytes(_tensor(data, sync), [sizes[rank] for rank in sync.ranks], sync)
+        sizes.sent = len(data)
+    parts = gather_bytes(_tensor(data, sync), sizes.received, sync)
     return [_loads(part) for part in parts]

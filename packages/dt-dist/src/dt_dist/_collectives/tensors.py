@@ -13,7 +13,7 @@ from torch import Tensor
 from .._common.durations import Duration, seconds
 from .._common.wire import as_bytes, pieces, staged, wire_device
 from .._sync.sync import Sync
-from .agreement import Fact, Tensors, check_agreement, check_usable, label, named, summary
+from .agreement import Fact, Tensors, check_usable, label, named, same_on_all_ranks, summary
 
 _TORCH_OPS = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX", "prod": "PRODUCT"}
 _OTHER_NAMES = {"avg": "mean", "product": "prod"}
@@ -30,7 +30,7 @@ def barrier(*, timeout: Duration | None = None, group: dist.ProcessGroup | None 
     sync = Sync("barrier", group)
     if timeout is not None:
         sync.timeout = seconds("timeout", timeout)
-    sync.exchange(lambda: None)
+    sync.barrier()
 
 
 def all_reduce(
@@ -50,8 +50,8 @@ def all_reduce(
     sync = Sync("all_reduce", group)
     name = str(getattr(op, "name", op)).lower()
     name = _OTHER_NAMES.get(name, name)
-
-    def facts() -> list[Fact]:
+    advice = "Pass the same shape, dtype and op on every rank."
+    with same_on_all_ranks(sync if check else Sync("all_reduce", alone=True), advice) as facts:
         check_usable(sync.call, [0], [tensor], written=True)
         if name not in _TORCH_OPS:
             raise ValueError(f"all_reduce: op must be one of {', '.join(_TORCH_OPS)}, got {op!r}.")
@@ -59,12 +59,7 @@ def all_reduce(
             raise TypeError(f"all_reduce: {summary(tensor)} cannot hold a mean. Convert it with .double() first.")
         if tensor.is_complex() and name not in ("sum", "mean"):
             raise TypeError(f"all_reduce: complex tensors take sum and mean, got {name!r}.")
-        return [Fact("op", name), Fact("the tensor", summary(tensor))]
-
-    if check:
-        check_agreement(sync, facts, facts, "Pass the same shape, dtype and op on every rank.")
-    else:
-        facts()  # for its checks of this rank's arguments
+        facts += [Fact("op", name), Fact("the tensor", summary(tensor))]
     if not sync.is_alone and tensor.numel():
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             for piece in pieces(tensor.detach()):
@@ -112,13 +107,10 @@ def all_gather(tensor: Tensor, *, check: bool = True, group: dist.ProcessGroup |
     Lengths may differ, and a 0-d tensor counts as one row. ``check=False`` skips comparing dtypes and row shapes.
     """
     sync = Sync("all_gather", group)
-
-    def facts() -> list[Fact]:
-        check_usable(sync.call, [0], [tensor], written=False)
-        return [Fact("the tensor", summary(tensor, any_length=True))]
-
     if check:
-        check_agreement(sync, facts, facts, "Only dimension 0 may differ between ranks.")
+        with same_on_all_ranks(sync, "Only dimension 0 may differ between ranks.") as facts:
+            check_usable(sync.call, [0], [tensor], written=False)
+            facts.append(Fact("the tensor", summary(tensor, any_length=True)))
     rows: Tensor = torch.atleast_1d(tensor.detach())
     if sync.is_alone:
         return rows.clone(memory_format=torch.contiguous_format)
@@ -148,9 +140,7 @@ def check_in_sync(tensors_or_module: Tensors, *, group: dist.ProcessGroup | None
     pass ``module.state_dict()``.
     """
     sync = Sync("check_in_sync", group)
-    facts: list[Fact] = []
-
-    def digest() -> str:
+    with same_on_all_ranks(sync, "Look for an update, or a random draw, that is not the same on every rank.") as facts:
         names, tensors = named(tensors_or_module, buffers=False)
         check_usable(sync.call, names, tensors, written=False)
         facts.append(Fact("the number of tensors", str(len(tensors))))
@@ -159,8 +149,3 @@ def check_in_sync(tensors_or_module: Tensors, *, group: dist.ProcessGroup | None
             for piece in pieces(tensor.detach()):
                 content.update(as_bytes(staged(piece, torch.device("cpu"))).numpy().data)
             facts.append(Fact(label(name), f"{summary(tensor)} with hash {content.hexdigest()[:16]}"))
-        return hashlib.sha256(repr(facts).encode()).hexdigest()
-
-    check_agreement(
-        sync, digest, lambda: facts, "Look for an update, or a random draw, that is not the same on every rank."
-    )

@@ -90,7 +90,7 @@ def note_resume(folder: Path, resume: Resume | None) -> None:
 
 
 def resume_for(path: Path) -> Resume | None:
-    """That of the run whose folder holds this path, or else the latest."""
+    """The latest resume of the run whose folder holds this path, or else the latest resume of any run."""
     resumes: dict[Path, Resume] = vars(sys).get(_RESUMES, {})
     own = (resumes[folder] for folder in (path, *path.parents) if folder in resumes)
     return next(own, None) or next(reversed(resumes.values()), None)
@@ -107,7 +107,7 @@ class Observer(Protocol):
 
 
 def set_observer(new: Observer) -> None:
-    """Make it the one of this process."""
+    """Have every ``Checkpointer`` of this process report to ``new``."""
     vars(sys)[_OBSERVER] = new
 
 

@@ -27,7 +27,7 @@ class _Decision(TypedDict, total=False):
 
 
 class SameCall:
-    """For a group of several ranks.
+    """Agrees on calls of a loop among two or more ranks.
 
     Args:
         sync: The ranks.

@@ -167,10 +167,10 @@ def _explain(statuses: dict[int, _Status], ranks: list[int], describe: Callable[
     else:
         finding = "No rank is behind the others."
     lines = [f"Watchdog: the job has stalled. {finding}"]
-    ranks_by_place: dict[tuple[_Progress, str], list[int]] = {}
+    ranks_by_status: dict[tuple[_Progress, str], list[int]] = {}
     for rank in progress:
-        ranks_by_place.setdefault((progress[rank], statuses[rank]["stack"]), []).append(rank)
-    for (shared_progress, stack), alike in sorted(ranks_by_place.items()):
+        ranks_by_status.setdefault((progress[rank], statuses[rank]["stack"]), []).append(rank)
+    for (shared_progress, stack), alike in sorted(ranks_by_status.items()):
         idle = max(statuses[rank]["idle_seconds"] for rank in alike)
         lines.append(f"{name_ranks(alike)}: tick {shared_progress.ticks}, {idle:.1f} s ago, now at\n{stack}")
     return "\n".join(lines) + "\n"

@@ -66,7 +66,7 @@ def destroy_group_or_give_up(device: torch.device, *, has_failed: bool) -> None:
 
 
 def _skip_c_exit_handlers() -> None:
-    """Those of CUDA can wait for kernels too. Python shuts down as usual, and the status stays what it is.
+    """Skip C exit handlers, since CUDA's can wait for kernels. Python shuts down as usual, with the same status.
 
     glibc calls what ``on_exit`` was last given first, with the status as its argument. That can be ``_exit`` itself.
     """

@@ -1,4 +1,4 @@
-"""What a launcher's environment means: the launcher, where the ranks meet, and which GPU is whose. No I/O."""
+"""What a launcher's environment means: the launcher, the store's address, and which GPU is whose. No I/O."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .._common.rank import Place
+from .._common.rank import RankInfo
 
 # Derived ports stay below 32768, where Linux starts to hand out ports for outgoing connections.
 _FIRST_PORT = 20_000
@@ -32,18 +32,18 @@ class Address(NamedTuple):
     served: bool
 
 
-def launcher_name(place: Place, env: Mapping[str, str]) -> str:
-    """One of none, torchrun, spawn, env, openmpi, pmi, slurm, pals, pmix and external."""
-    if place.launcher == "env" and "DT_DIST_SPAWN" in env:
+def launcher_name(rank_info: RankInfo, env: Mapping[str, str]) -> str:
+    """Name the launcher: none, torchrun, spawn, env, openmpi, pmi, slurm, pals, pmix or external."""
+    if rank_info.launcher == "env" and "DT_DIST_SPAWN" in env:
         return "spawn"
-    if place.launcher == "env" and "TORCHELASTIC_RUN_ID" in env:
+    if rank_info.launcher == "env" and "TORCHELASTIC_RUN_ID" in env:
         return "torchrun"
-    return place.launcher
+    return rank_info.launcher
 
 
-def idle_slurm_tasks(place: Place, env: Mapping[str, str]) -> bool:
+def idle_slurm_tasks(rank_info: RankInfo, env: Mapping[str, str]) -> bool:
     """Whether SLURM reserved several tasks and the script was started without a launcher."""
-    return place.launcher == "none" and env.get("SLURM_NTASKS", "1").strip() not in ("", "1")
+    return rank_info.launcher == "none" and env.get("SLURM_NTASKS", "1").strip() not in ("", "1")
 
 
 def first_host(nodelist: str) -> str:
@@ -64,41 +64,43 @@ def slurm_tasks_here(env: Mapping[str, str]) -> int | None:
     return None
 
 
-def address(place: Place, env: Mapping[str, str], parent_pid: int) -> Address:
-    """Where the ranks meet. MASTER_ADDR and MASTER_PORT win over what is derived."""
-    host = env.get("MASTER_ADDR", "").strip() or _default_host(place, env)
+def address(rank_info: RankInfo, env: Mapping[str, str], parent_pid: int) -> Address:
+    """The store's address. MASTER_ADDR and MASTER_PORT win over what is derived."""
+    host = env.get("MASTER_ADDR", "").strip() or _default_host(rank_info, env)
     text = env.get("MASTER_PORT", "").strip()
     if text and not (re.fullmatch("[0-9]{1,5}", text) and 0 < int(text) < 65536):
         raise RuntimeError(f"MASTER_PORT={text!r} is not a port. Set it to a number from 1 to 65535.")
-    served = place.launcher == "env" and (env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or "DT_DIST_SPAWN" in env)
-    return Address(host, int(text) if text else _default_port(place, env, parent_pid), served)
+    served = rank_info.launcher == "env" and (
+        env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or "DT_DIST_SPAWN" in env
+    )
+    return Address(host, int(text) if text else _default_port(rank_info, env, parent_pid), served)
 
 
-def _default_host(place: Place, env: Mapping[str, str]) -> str:
-    if place.launcher == "slurm":
+def _default_host(rank_info: RankInfo, env: Mapping[str, str]) -> str:
+    if rank_info.launcher == "slurm":
         one_node = env.get("SLURM_STEP_NUM_NODES") == "1"
         return "127.0.0.1" if one_node else first_host(env.get("SLURM_STEP_NODELIST", ""))
-    if place.local_world_size == place.world_size:
+    if rank_info.local_world_size == rank_info.world_size:
         return "127.0.0.1"
-    raise _unset("MASTER_ADDR", place)
+    raise _unset("MASTER_ADDR", rank_info)
 
 
-def _default_port(place: Place, env: Mapping[str, str], parent_pid: int) -> int:
-    if place.launcher == "slurm":
+def _default_port(rank_info: RankInfo, env: Mapping[str, str], parent_pid: int) -> int:
+    if rank_info.launcher == "slurm":
         return _FIRST_PORT + (int(env.get("SLURM_JOB_ID", 0)) * 101 + int(env["SLURM_STEP_ID"])) % _PORTS
     job = next((env[name] for name in _MPI_JOB_VARIABLES if name in env), None)
-    if job is None and place.local_world_size == place.world_size:
+    if job is None and rank_info.local_world_size == rank_info.world_size:
         job = str(parent_pid)  # MPICH names no job, but one proxy starts all of a host's ranks
-    if job is None or place.launcher == "env":
-        raise _unset("MASTER_PORT", place)
+    if job is None or rank_info.launcher == "env":
+        raise _unset("MASTER_PORT", rank_info)
     return _FIRST_PORT + zlib.crc32(job.encode()) % _PORTS
 
 
-def _unset(name: str, place: Place) -> RuntimeError:
+def _unset(name: str, rank_info: RankInfo) -> RuntimeError:
     how = {"openmpi": " (mpirun -x MASTER_ADDR=... -x MASTER_PORT=...)", "pmi": " (mpiexec -genv NAME VALUE)"}
     return RuntimeError(
-        f"This is rank {place.rank} of {place.world_size}, but {name} is not set. On all ranks, set MASTER_ADDR to "
-        f"rank 0's host and MASTER_PORT to a free port there{how.get(place.launcher, '')}."
+        f"This is rank {rank_info.rank} of {rank_info.world_size}, but {name} is not set. On all ranks, set "
+        f"MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there{how.get(rank_info.launcher, '')}."
     )
 
 

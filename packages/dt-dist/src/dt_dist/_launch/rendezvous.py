@@ -20,7 +20,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from .._common.rank import Place
+from .._common.rank import RankInfo
 from .._sync.rank_errors import RankError, name_ranks
 from .._sync.store import polling
 from .._sync.timeouts import give_up_after
@@ -28,7 +28,7 @@ from .launchers import Address
 
 
 def private_store() -> dist.Store:
-    """For a single process."""
+    """Make a store for a single process."""
     return dist.HashStore() if hasattr(dist, "HashStore") else serve_on_loopback()  # Windows has none
 
 
@@ -60,12 +60,16 @@ def explaining_gloo(backend: str, *, spans_hosts: bool) -> Iterator[None]:
         ) from error
 
 
-def join(address: Address, place: Place, timeout: float) -> dist.Store:
+def join(address: Address, rank_info: RankInfo, timeout: float) -> dist.Store:
     """A store that holds only this start's keys, once all ranks have reached it."""
     for waited in polling():
-        store = _connect(address, place, max(timeout - waited, 1))
+        store = _connect(address, rank_info, max(timeout - waited, 1))
         try:
-            prefix = _call_roll(store, place, timeout) if place.rank == 0 else _answer_roll(store, place, timeout)
+            prefix = (
+                _call_roll(store, rank_info, timeout)
+                if rank_info.rank == 0
+                else _answer_roll(store, rank_info, timeout)
+            )
             break
         except dist.DistNetworkError:  # that was the store of the group before, which rank 0 has now closed
             if waited > timeout:
@@ -74,8 +78,8 @@ def join(address: Address, place: Place, timeout: float) -> dist.Store:
     return dist.PrefixStore(f"dt/{prefix}", store)
 
 
-def _connect(address: Address, place: Place, timeout: float) -> dist.Store:
-    serve = place.rank == 0 and not address.served
+def _connect(address: Address, rank_info: RankInfo, timeout: float) -> dist.Store:
+    serve = rank_info.rank == 0 and not address.served
     try:
         return dist.TCPStore(
             address.host,
@@ -91,13 +95,13 @@ def _connect(address: Address, place: Place, timeout: float) -> dist.Store:
         else:
             problem, fix = "reach rank 0 at", "Check that rank 0 started"
         raise RuntimeError(
-            f"init: rank {place.rank} cannot {problem} {address.host}, port {address.port}. {fix}. ({error})"
+            f"init: rank {rank_info.rank} cannot {problem} {address.host}, port {address.port}. {fix}. ({error})"
         ) from error
 
 
-def _call_roll(store: dist.Store, place: Place, timeout: float) -> str:
+def _call_roll(store: dist.Store, rank_info: RankInfo, timeout: float) -> str:
     prefix = secrets.token_hex(8)
-    missing = set(range(1, place.world_size))
+    missing = set(range(1, rank_info.world_size))
     give_up = give_up_after(timeout, "init", lambda: name_ranks(missing))
     for waited in polling():
         for rank in sorted(missing):
@@ -109,35 +113,39 @@ def _call_roll(store: dist.Store, place: Place, timeout: float) -> str:
         if not missing:
             break
         if give_up(waited):
-            raise RankError(f"init: {name_ranks(missing)} of {place.world_size} did not start within {timeout:g} s.")
+            raise RankError(
+                f"init: {name_ranks(missing)} of {rank_info.world_size} did not start within {timeout:g} s."
+            )
     return prefix
 
 
-def _answer_roll(store: dist.Store, place: Place, timeout: float) -> str:
+def _answer_roll(store: dist.Store, rank_info: RankInfo, timeout: float) -> str:
     name = secrets.token_hex(8)
-    store.set(f"dt/hello/{place.rank}", name)
+    store.set(f"dt/hello/{rank_info.rank}", name)
     give_up = give_up_after(timeout, "init", lambda: "rank 0")
     for waited in polling():
         if store.check([f"dt/reply/{name}"]):
             break
         if give_up(waited):
             raise RankError(
-                f"init: rank 0 did not answer rank {place.rank} within {timeout:g} s. Check that it started, "
+                f"init: rank 0 did not answer rank {rank_info.rank} within {timeout:g} s. Check that it started, "
                 "that no two processes have the same rank, and that no other job uses the same MASTER_PORT."
             )
     prefix = store.get(f"dt/reply/{name}").decode()
-    store.set(f"dt/{prefix}/here/{place.rank}", "1")
+    store.set(f"dt/{prefix}/here/{rank_info.rank}", "1")
     return prefix
 
 
-def ranks_on_this_host(store: dist.Store, place: Place, timeout: float) -> list[int]:
+def ranks_on_this_host(store: dist.Store, rank_info: RankInfo, timeout: float) -> list[int]:
     """The ranks that share this host. All ranks must call."""
     key = f"hosts/{socket.gethostname()}"
-    store.append(key, f"{place.rank} ")  # type: ignore[attr-defined]
+    store.append(key, f"{rank_info.rank} ")  # type: ignore[attr-defined]
     store.add("hosts", 1)
     for waited in polling():
-        if store.add("hosts", 0) == place.world_size:
+        if store.add("hosts", 0) == rank_info.world_size:
             break
         if waited > timeout:
-            raise RankError(f"init: not all {place.world_size} ranks started within {timeout:g} s; see rank 0's log.")
+            raise RankError(
+                f"init: not all {rank_info.world_size} ranks started within {timeout:g} s; see rank 0's log."
+            )
     return sorted(map(int, store.get(key).split()))

@@ -88,7 +88,7 @@ def spawn(
 
 @contextlib.contextmanager
 def _passing_signals_to(children: list[_Child]) -> Iterator[None]:
-    """As a launcher does. If the signal ended this process instead, the ranks would end before they could save."""
+    """Forward signals to the ranks, as a launcher does. If one ended this process, they could not save."""
 
     def forward(number: int, frame: object) -> None:
         for child in children:
@@ -135,7 +135,7 @@ def _collect_results(children: list[_Child], deadline: float | None) -> list[Any
 
 
 def _outcome_so_far(child: _Child) -> _Outcome | None:
-    """None while the rank is still at work."""
+    """How a rank has ended, or None while it is still at work."""
     alive = child.process.is_alive()  # asked apart, since a dead rank's own children may keep its pipe open
     if child.pipe.poll():
         with contextlib.suppress(EOFError, OSError):  # it died before its message, or in the middle of it
@@ -156,8 +156,10 @@ def _end_with_parent() -> None:
 
 def _run_rank(job: bytes, rank: int, size: int, port: int, backend: str | None, pipe: Connection) -> None:
     threading.Thread(target=_end_with_parent, name="dt-parent", daemon=True).start()
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
-    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", DT_DIST_SPAWN="1")
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
+    os.environ.update(
+        {name: str(value) for name, value in variables.items()}, MASTER_ADDR="127.0.0.1", DT_DIST_SPAWN="1"
+    )
     if isinstance(sys.stdout, io.TextIOWrapper):  # this rank may be killed for another's failure
         sys.stdout.reconfigure(line_buffering=True)
     if size > 1 and "OMP_NUM_THREADS" not in os.environ:  # as torchrun does

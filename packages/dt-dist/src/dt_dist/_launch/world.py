@@ -26,7 +26,7 @@ from . import rendezvous as _rendezvous
 
 @dataclasses.dataclass(frozen=True)
 class World:
-    """This process's place in the job. ``init`` returns it.
+    """This process's ranks, device and backend. ``init`` returns it.
 
     ``launcher`` is a name such as ``"torchrun"``, ``"slurm"`` or ``"none"``.
     """
@@ -68,54 +68,54 @@ def start(backend: str | None, timeout_seconds: float, env: Mapping[str, str]) -
     device_type = _device_type(backend)
     if device_type != "cpu" and not torch.get_device_module(device_type).is_available():
         raise RuntimeError(f"init: backend={backend!r} needs a GPU, and torch sees none. Leave it out, or pass 'gloo'.")
-    place = _rank.from_environment(env)
-    if _launchers.idle_slurm_tasks(place, env):
+    rank_info = _rank.from_environment(env)
+    if _launchers.idle_slurm_tasks(rank_info, env):
         warnings.warn(
             f"SLURM reserved {env['SLURM_NTASKS']} tasks, but this process runs alone. "
             "Start it with srun to use them all.",
             stacklevel=3,
         )
-    if place.world_size > 1:
-        store = _rendezvous.join(_launchers.address(place, env, os.getppid()), place, timeout_seconds)
+    if rank_info.world_size > 1:
+        store = _rendezvous.join(_launchers.address(rank_info, env, os.getppid()), rank_info, timeout_seconds)
     else:
         store = _rendezvous.private_store()
-    neighbours = _rendezvous.ranks_on_this_host(store, place, timeout_seconds)
-    local_rank = neighbours.index(place.rank) if place.local_rank is None else place.local_rank
+    neighbours = _rendezvous.ranks_on_this_host(store, rank_info, timeout_seconds)
+    local_rank = neighbours.index(rank_info.rank) if rank_info.local_rank is None else rank_info.local_rank
     gpu = None
     if device_type != "cpu":  # before the group, or every rank would open a context on GPU 0
-        gpu = _select_gpu(device_type, local_rank, place)
-    with _rendezvous.explaining_gloo(backend, spans_hosts=len(neighbours) < place.world_size):
+        gpu = _select_gpu(device_type, local_rank, rank_info)
+    with _rendezvous.explaining_gloo(backend, spans_hosts=len(neighbours) < rank_info.world_size):
         dist.init_process_group(
             backend,
             store=store,
-            rank=place.rank,
-            world_size=place.world_size,
+            rank=rank_info.rank,
+            world_size=rank_info.world_size,
             timeout=timedelta(seconds=timeout_seconds),
             # Without it, torch's barrier warns. With it, torch 2.7.0 uses a mode of NCCL that can hang.
             device_id=gpu if device_type == "cuda" and not torch.__version__.startswith("2.7.0") else None,
         )
     _groups.state_of(dist, cast(dist.ProcessGroup, dist.group.WORLD), is_fresh=True)
     _undo.close()
-    if place.world_size > 1:  # the other dt packages, and child processes, learn the local rank from here
+    if rank_info.world_size > 1:  # the other dt packages, and child processes, learn the local rank from here
         _export("LOCAL_RANK", local_rank)
-        by_slurm = _launchers.slurm_tasks_here(env) if place.launcher == "slurm" else None
-        _export("LOCAL_WORLD_SIZE", place.local_world_size or by_slurm or len(neighbours))
+        by_slurm = _launchers.slurm_tasks_here(env) if rank_info.launcher == "slurm" else None
+        _export("LOCAL_WORLD_SIZE", rank_info.local_world_size or by_slurm or len(neighbours))
         if env is not os.environ:
-            _export("RANK", place.rank)
-            _export("WORLD_SIZE", place.world_size)
+            _export("RANK", rank_info.rank)
+            _export("WORLD_SIZE", rank_info.world_size)
     atexit.register(_at_exit, os.getpid())
     _undo.callback(atexit.unregister, _at_exit)
     return _describe()
 
 
 def _device_type(backend: str) -> str:
-    """For a name, or a string with several."""
+    """The device type that a backend needs. ``backend`` is one name, or a string with several."""
     return next((device_type for name, device_type in _GPU_BACKENDS.items() if name in backend), "cpu")
 
 
-def _select_gpu(device_type: str, local_rank: int, place: _rank.Place) -> torch.device:
+def _select_gpu(device_type: str, local_rank: int, rank_info: _rank.RankInfo) -> torch.device:
     gpus = torch.get_device_module(device_type)
-    index = _launchers.gpu_index(local_rank, gpus.device_count(), _launchers.launcher_name(place, os.environ))
+    index = _launchers.gpu_index(local_rank, gpus.device_count(), _launchers.launcher_name(rank_info, os.environ))
     gpus.set_device(index)
     return torch.device(device_type, index)
 
@@ -134,25 +134,25 @@ def _adopt(backend: str | None) -> World:
     wanted = set() if backend is None else {part.split(":")[-1] for part in backend.lower().split(",")}
     if not wanted <= live:
         raise RuntimeError(f"init: backend={backend!r}, but a {'/'.join(sorted(live))} group is live. Leave it out.")
-    place = _rank.current()
+    rank_info = _rank.current()
     # Any GPU but 0 was chosen by the group's maker; so was GPU 0, if nothing tells the local rank.
-    if device().index == 0 and place.local_rank is not None:
-        _select_gpu(device().type, place.local_rank, place)
+    if device().index == 0 and rank_info.local_rank is not None:
+        _select_gpu(device().type, rank_info.local_rank, rank_info)
     _groups.state_of(dist, cast(dist.ProcessGroup, dist.group.WORLD))  # tells the others this rank's host and pid
     return _describe()
 
 
 def _describe() -> World:
-    place = _rank.current()
-    launcher = _launchers.launcher_name(place, os.environ)
+    rank_info = _rank.current()
+    launcher = _launchers.launcher_name(rank_info, os.environ)
     if launcher == "torchrun":
         _ending.end_with_launcher(os.getpid())
     live = list(backends(None).values())
     return World(
-        rank=place.rank,
+        rank=rank_info.rank,
         local_rank=_rank.local_rank(),
-        world_size=place.world_size,
-        local_world_size=place.local_world_size or place.world_size,
+        world_size=rank_info.world_size,
+        local_world_size=rank_info.local_world_size or rank_info.world_size,
         device=device(),
         backend=next((name for name in _GPU_BACKENDS if name in live), live[0]),
         launcher=launcher,

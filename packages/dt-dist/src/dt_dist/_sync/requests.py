@@ -36,7 +36,7 @@ class Request:
         self._running.acquire()
 
     def start(self) -> bool:
-        """False if there is no thread for it."""
+        """Hand the call to a spare thread. Returns False if no thread can be started."""
         if sys.is_finalizing():  # daemon threads no longer run
             return False
         try:
@@ -64,7 +64,7 @@ class Request:
         return has_ended
 
     def result(self) -> Any:
-        """Call it once the request has ended."""
+        """Return or raise the outcome of a request that has ended."""
         outcome, self._outcome = self._outcome, None
         if isinstance(outcome, Exception):
             raise outcome

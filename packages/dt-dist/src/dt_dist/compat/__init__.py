@@ -8,9 +8,9 @@ from .._common.rank import rank as get_rank
 from .._common.rank import world_size
 from .._ddp import ddp_sync
 from .._launch.world import cleanup
-from .._place import is_distributed
-from .._place import is_local_main as is_local_master
-from .._place import is_main as is_master
+from .._rank_helpers import is_distributed
+from .._rank_helpers import is_local_main as is_local_master
+from .._rank_helpers import is_main as is_master
 from ._arrays import freeze_joints, mean_flat, to_numpy, to_torch
 from ._decorators import for_visualize, local_master_only, master_only
 from ._devices import dev, set_gpu_id, setup_dist

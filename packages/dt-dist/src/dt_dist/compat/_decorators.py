@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from .._collectives.leader import run_on_main
-from .._place import is_local_main, is_main
+from .._rank_helpers import is_local_main, is_main
 from .._sync.sync import Sync
 from ._exchange import barrier
 

@@ -70,20 +70,14 @@ def all_gather(data: T) -> list[T]:
 def all_reduce_mean(x: SupportsFloat) -> float:
     """The mean of a number over the ranks."""
     number = float(x.detach() if isinstance(x, Tensor) else x)
-    return Sync("all_reduce_mean").merge(lambda: number, lambda numbers: sum(numbers) / len(numbers))
+    with Sync("all_reduce_mean").reducing(lambda numbers: sum(numbers) / len(numbers)) as mean:
+        mean.sent = number
+    return float(mean.received)
 
 
 def reduce_dict(values: Mapping[str, Tensor | float], average: bool = True) -> dict[str, Tensor]:
     """Scalars summed or averaged over the ranks, matched by key. A key is averaged over the ranks that have it."""
     tensors = {key: torch.as_tensor(value).detach() for key, value in values.items()}
-
-    def own_numbers() -> dict[str, float]:
-        for key, tensor in tensors.items():
-            if tensor.numel() != 1 or not isinstance(key, str):
-                raise ValueError(
-                    f"reduce_dict takes scalars under text keys, but {key!r} has shape {list(tensor.shape)}."
-                )
-        return {key: tensor.item() for key, tensor in tensors.items()}
 
     def combine(by_rank: list[dict[str, float]]) -> dict[str, float]:
         totals = {}
@@ -92,8 +86,15 @@ def reduce_dict(values: Mapping[str, Tensor | float], average: bool = True) -> d
             totals[key] = sum(numbers) / len(numbers) if average else sum(numbers)
         return totals
 
+    with Sync("reduce_dict").reducing(combine) as exchange:
+        for key, tensor in tensors.items():
+            if tensor.numel() != 1 or not isinstance(key, str):
+                raise ValueError(
+                    f"reduce_dict takes scalars under text keys, but {key!r} has shape {list(tensor.shape)}."
+                )
+        exchange.sent = {key: tensor.item() for key, tensor in tensors.items()}
     reduced = {}
-    for key, number in Sync("reduce_dict").merge(own_numbers, combine).items():
+    for key, number in exchange.received.items():
         like = tensors.get(key, next(iter(tensors.values()), torch.zeros(())))
         reduced[key] = torch.tensor(number, dtype=like.dtype if like.is_floating_point() else None, device=like.device)
     return reduced

@@ -41,7 +41,7 @@ def initialize(
 
 
 def init_distributed_mode(args: Any) -> None:
-    """``init`` under a launcher. It sets ``args.distributed``, and if that is true the process's place in the job."""
+    """``init`` under a launcher. It sets ``args.distributed``, and if that is true the ranks and the world size."""
     if args is None or isinstance(args, str | os.PathLike):
         raise TypeError(
             f"This init_distributed_mode takes the parsed arguments, got {args!r}. The one that takes a folder is "

@@ -61,7 +61,7 @@ def capture(directory: str | os.PathLike[str]) -> Switch:
 
 
 class _Again(Switch):
-    """For a folder that is being captured already. ``close`` ends that, but the end of a nested block does not."""
+    """A second ``capture`` of the same folder. Its ``close`` ends the first, but leaving its block does not."""
 
     def __init__(self, running: Switch) -> None:
         super().__init__()

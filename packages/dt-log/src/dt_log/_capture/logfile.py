@@ -76,7 +76,7 @@ class _Display:
         return final
 
     def release(self) -> bytes:
-        """All that is held."""
+        """Return the lines that are held back, and forget them."""
         held, self._held = self._held, []
         return b"".join(held)
 

@@ -1,4 +1,4 @@
-"""Mirrors Python's standard streams to a file."""
+"""Copies Python's standard streams to a file."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ import traceback
 from pathlib import Path
 
 from .._common.clock import time_str
-from .._common.mirror import Mirror, remove_closed_mirrors
 from .._common.paths import local_path
 from .._common.switch import Switch
+from .._common.tee_stream import TeeStream, remove_closed_tees
 from .logfile import Lines, LogFile
 
 
@@ -32,7 +32,7 @@ def format_traceback(error: object) -> bytes:
 
 
 class Recording(Switch):
-    """A log file and the mirrors that feed it."""
+    """A log file and the tees that feed it."""
 
     def __init__(self, path: str | os.PathLike[str], mode: str) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class Recording(Switch):
 
         self._file = LogFile(file.fileno(), os.fspath(path), warn)
         self._lock = threading.RLock()  # a signal handler may print in the middle of a write
-        self._undo.callback(remove_closed_mirrors)
+        self._undo.callback(remove_closed_tees)
         self._undo.callback(atexit.unregister, self.close)
         atexit.register(self.close)
         _live.add(self)
@@ -60,24 +60,24 @@ class Recording(Switch):
             self._file.write(format_traceback(error))
         self.close()
 
-    def _feed(self, mirror: Mirror) -> Mirror:
-        """Copy what ``mirror`` is given into the file, until this is closed."""
+    def _feed(self, tee: TeeStream) -> TeeStream:
+        """Copy what ``tee`` is given into the file, until this is closed."""
         lines = Lines(self._file.write)
 
         def copy(data: bytes) -> None:
             with self._lock:
-                if mirror._copy:
+                if tee._copy:
                     lines.feed(data)
 
         def detach() -> None:
             with self._lock:
-                mirror._copy = None
+                tee._copy = None
                 lines.finish()
 
-        mirror._copy = copy
+        tee._copy = copy
         self._undo.callback(detach)
         _watch_forks()
-        return mirror
+        return tee
 
 
 _live: set[Recording] = set()
@@ -96,12 +96,12 @@ def _watch_forks() -> None:
 
 
 class Tee(Recording):
-    """Mirror ``sys.stdout`` and ``sys.stderr`` to ``path`` until closed. Tees nest, and close in any order.
+    """Copy ``sys.stdout`` and ``sys.stderr`` to ``path`` until closed. Tees nest, and close in any order.
 
     It sees only what goes through Python's streams; ``capture`` sees everything.
     """
 
     def __init__(self, path: str | os.PathLike[str], mode: str = "a") -> None:
         super().__init__(path, mode)
-        sys.stdout = self._feed(Mirror(sys.stdout, None))
-        sys.stderr = self._feed(Mirror(sys.stderr, None))
+        sys.stdout = self._feed(TeeStream(sys.stdout, None))
+        sys.stderr = self._feed(TeeStream(sys.stderr, None))

@@ -55,7 +55,7 @@ def _read_holder(descriptor: int) -> str:
 
 
 def holder(path: Path) -> str | None:
-    """Such as ``pid 123 on gpu-7``, if a live process holds the lock. It takes the lock for an instant otherwise."""
+    """Name the live process that holds the lock, as in ``pid 123 on gpu-7``. A free lock is taken for an instant."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
         if try_lock(file.fileno(), shared=True) is False:
             return _read_holder(file.fileno())

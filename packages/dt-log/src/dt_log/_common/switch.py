@@ -15,7 +15,7 @@ class Switch:
         self._undo = contextlib.ExitStack()
 
     def close(self) -> None:
-        """Undo it."""
+        """Undo what its creation has set up."""
         self._undo.close()
 
     def __enter__(self: S) -> S:

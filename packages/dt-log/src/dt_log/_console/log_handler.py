@@ -10,8 +10,8 @@ from logging.handlers import QueueHandler, QueueListener
 
 from .._common import rank as _rank
 from .._common.clock import time_str, time_zone
-from .._common.mirror import unmirrored
 from .._common.switch import Switch
+from .._common.tee_stream import original_stream
 from .printing import is_main_rank
 
 _current = Switch()
@@ -48,8 +48,8 @@ def _wrapped_by(handler: logging.Handler) -> list[logging.Handler]:
 def _writes_to_the_console(handler: logging.Handler) -> bool:
     if wrapped := _wrapped_by(handler):
         return all(map(_writes_to_the_console, wrapped))
-    stream = unmirrored(getattr(handler, "stream", None))
-    consoles = (unmirrored(sys.stdout), unmirrored(sys.stderr), sys.__stdout__, sys.__stderr__)
+    stream = original_stream(getattr(handler, "stream", None))
+    consoles = (original_stream(sys.stdout), original_stream(sys.stderr), sys.__stdout__, sys.__stderr__)
     return stream is not None and any(stream is console for console in consoles)
 
 

@@ -14,8 +14,8 @@ from datetime import tzinfo
 from typing import Any, NamedTuple
 
 from .._common.clock import time_str, time_zone
-from .._common.mirror import unmirrored
 from .._common.switch import Switch
+from .._common.tee_stream import original_stream
 from .._common.torch_internals import is_compiler_frame
 from .printing import is_main_rank, print_is_routed
 
@@ -62,8 +62,8 @@ def _from_python_itself() -> bool:
 
 
 def _is_console(stream: Any, consoles: list[object]) -> bool:
-    """False for the user's own file, also one that ``redirect_stdout`` has put in stdout's place."""
-    if any(unmirrored(stream) is console for console in consoles):
+    """Whether a stream is the console. The user's own file is not, even after ``redirect_stdout``."""
+    if any(original_stream(stream) is console for console in consoles):
         return True
     with contextlib.suppress(AttributeError, OSError, ValueError):
         return stream.fileno() in (1, 2)
@@ -86,7 +86,7 @@ def _with_prefix(text: str, prefix: str) -> str:
 def _install() -> None:
     original = builtins.print
     original_is_routed = print_is_routed()  # by a vendored copy
-    consoles = [unmirrored(sys.stdout), unmirrored(sys.stderr)]
+    consoles = [original_stream(sys.stdout), original_stream(sys.stderr)]
     line_is_open = False
 
     @functools.wraps(original)  # numba and pickle look print up by its module and name

@@ -7,7 +7,7 @@ import math
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, SupportsFloat, TypeVar
 
 from .._common import rank as _rank
@@ -15,8 +15,8 @@ from .._common.checks import check_version, whole_number
 from .._common.conventions import when_resized
 from .._console.printing import print0
 from .meter import SmoothedValue, Sums, merge_by_name, snapshot_weight
-from .pace import Pace, Timings
 from .scalars import Scalar, read, snapshot_scalars
+from .throughput import Throughput, Timings
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -58,9 +58,11 @@ def _new_sync(call: str, group: ProcessGroup | None) -> Sync:
     return Sync(call, group)
 
 
-def _sum_over_ranks(ranks: Sync, own_sums: Callable[[], dict[str, Sums]]) -> dict[str, Sums]:
-    """One rank adds them up, in the order of the ranks."""
-    return {name: Sums(*sums) for name, sums in ranks.merge(own_sums, merge_by_name).items()}
+def _sum_over_ranks(sync: Sync, own_sums: dict[str, Sums]) -> dict[str, Sums]:
+    """Add up each name's sums, in the order of the ranks."""
+    with sync.reducing(merge_by_name) as exchange:
+        exchange.sent = own_sums
+    return {name: Sums(*sums) for name, sums in exchange.received.items()}
 
 
 @when_resized("load rank 0's")
@@ -119,12 +121,9 @@ class MetricLogger:
 
     def reduce(self, *, group: ProcessGroup | None = None) -> dict[str, float]:
         """Each name's weighted mean over all updates on all ranks. All ranks must call. The meters do not change."""
-        totals = _sum_over_ranks(_new_sync("reduce", group), self._own_sums)
-        return {name: sums.mean() for name, sums in totals.items()}
-
-    def _own_sums(self) -> dict[str, Sums]:
         self._read()
-        return {name: meter._own_sums() for name, meter in self.meters.items()}
+        own_sums = {name: meter._own_sums() for name, meter in self.meters.items()}
+        return {name: sums.mean() for name, sums in _sum_over_ranks(_new_sync("reduce", group), own_sums).items()}
 
     def track(
         self,
@@ -165,12 +164,12 @@ class MetricLogger:
 
     def _steps(self, iterable: Iterable[T], loop: _Loop) -> Iterator[tuple[int, T]]:
         step = loop.start
-        pace = Pace()
+        throughput = Throughput()
         items = None  # made at the first step, so that a run with nothing left to do starts no loader workers
         while True:
             if self._unwritten == step and step % loop.every == 0:  # also a line that was due at the checkpoint
-                self._log_line(step, loop, pace)
-                pace = Pace()
+                self._log_line(step, loop, throughput)
+                throughput = Throughput()
             if loop.stop is not None and step >= loop.stop:
                 break
             asked = time.perf_counter()
@@ -180,16 +179,16 @@ class MetricLogger:
                 item = next(items)
             except StopIteration:
                 break
-            pace.waited += time.perf_counter() - asked
-            pace.steps += 1
+            throughput.waited += time.perf_counter() - asked
+            throughput.steps += 1
             self._unwritten = step + 1  # for a checkpoint that the loop's body takes
             yield step, item
             step += 1
             self._unwritten = step  # the body may have run an inner track(), or loaded a state
         if self._unwritten == step:
-            self._log_line(step, loop, pace)
+            self._log_line(step, loop, throughput)
 
-    def _log_line(self, step: int, loop: _Loop, pace: Pace) -> None:
+    def _log_line(self, step: int, loop: _Loop, throughput: Throughput) -> None:
         self._read()
         self._unwritten = None
         interval = {name: meter._end_interval() for name, meter in self.meters.items()}
@@ -199,9 +198,9 @@ class MetricLogger:
                 message = f"{name!r} is {sums.total} on rank {_rank.rank()}, at or before step {step}."
                 warnings.warn(message, stacklevel=3)
         if loop.ranks is not None:
-            interval = _sum_over_ranks(loop.ranks, interval.copy)
+            interval = _sum_over_ranks(loop.ranks, interval)
         means = {name: sums.mean() for name, sums in interval.items() if sums.weight}
-        timings = pace.timings()
+        timings = throughput.timings()
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # a metric's name may have letters that it lacks
         line = self._line_text(step, loop, means, timings).encode(encoding, "backslashreplace").decode(encoding)
         print0(line, flush=True)

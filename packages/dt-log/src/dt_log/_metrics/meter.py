@@ -26,7 +26,7 @@ class Sums(NamedTuple):
         return Sums(self.total + other.total, self.weight + other.weight)
 
     def mean(self) -> float:
-        """NaN if there is no weight."""
+        """The weighted mean, or NaN if there is no weight."""
         return self.total / self.weight if self.weight else math.nan
 
 
@@ -98,7 +98,7 @@ class SmoothedValue:
             self._pending = []
 
     def _entries(self) -> list[Weighted]:
-        """All that may hold a cell."""
+        """All entries that may hold a value which is still on a device."""
         return [self._carry, *self._pending, *self._window]
 
     def _interval_sums(self) -> Sums:
@@ -106,7 +106,7 @@ class SmoothedValue:
         return Sums(*add_up(self._carry, self._pending).as_floats())
 
     def _own_sums(self) -> Sums:
-        """Over all of this rank's updates."""
+        """The sums over all of this rank's updates."""
         return self._earlier.plus(self._interval_sums())
 
     def _reported_sums(self) -> Sums:
@@ -126,7 +126,7 @@ class SmoothedValue:
         return [value for value, weight in map(Weighted.as_floats, self._window) if weight]
 
     def _sorted_window(self) -> list[float]:
-        """One NaN if the window is empty or holds a NaN, which has no place in an order."""
+        """The window in order. It is a single NaN if the window is empty or holds a NaN."""
         values = self._window_values()
         if not values or any(map(math.isnan, values)):
             return [math.nan]

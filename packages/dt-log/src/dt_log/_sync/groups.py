@@ -76,7 +76,7 @@ def state_of(dist: ModuleType, group: ProcessGroup, *, is_fresh: bool = False) -
 
 
 def _make_store(dist: ModuleType, group: ProcessGroup) -> Store:
-    """For torch's MPI backend, which has none. All ranks of the group must call."""
+    """Make a store for torch's MPI backend, which has none. All ranks of the group must call."""
     host = min(dist.get_process_group_ranks(group))
     if dist.get_rank() == host:
         store = dist.TCPStore(socket.gethostname(), 0, is_master=True, wait_for_workers=False)
@@ -117,7 +117,7 @@ def answer_roll_call(state: GroupState, answered: set[str]) -> None:
 
 
 def end_roll_call(state: GroupState) -> None:
-    """Call once all ranks have met."""
+    """Call once all ranks have synced."""
     state.needs_roll_call = False
     if state.rank == state.ranks[0]:
         state.connection.store.delete_key(_NAMES_KEY)

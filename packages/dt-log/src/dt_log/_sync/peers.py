@@ -36,7 +36,7 @@ class Peers:
         connection.store.append(self._pids_key, f"{rank}:{os.getpid()} ")  # type: ignore[attr-defined]
 
     def for_a_thread(self) -> Peers:
-        """The same, on a connection of its own."""
+        """A copy with a store connection of its own."""
         other = copy.copy(self)
         other._connection = self._connection.for_a_thread()
         return other
@@ -52,7 +52,7 @@ class Peers:
         return f"{name_ranks(ranks)} (on {', '.join(hosts)})"
 
     def dead(self, among: Iterable[int]) -> set[int]:
-        """Those of these ranks that are on this host and whose process has ended."""
+        """The ranks among these that are on this host and whose process has ended."""
         pids = {}
         for entry in self._connection.store.get(self._pids_key).split():
             rank, pid = entry.split(b":")

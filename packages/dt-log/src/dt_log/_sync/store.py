@@ -76,7 +76,7 @@ class Connection:
         return store if self._server is None else cast("Store", TimedStore(store, self._server))
 
     def for_a_thread(self) -> Connection:
-        """One that answers also while torch blocks on this one, as it does in ``new_group``."""
+        """A connection that answers also while torch blocks on this one, as it does in ``new_group``."""
         store = self._clone() if self._blocking else getattr(self.store, "untimed", self.store)
         server = self._server and Server(self._server.name, self._server.timeout)
         return Connection(store, blocking=self._blocking, outlives_ranks=self.outlives_ranks, server=server)
@@ -142,6 +142,6 @@ class Connection:
 
 
 def set_request_timeout(connection: Connection, seconds: float) -> None:
-    """For the requests from now on. Another package of an earlier release may have made the connection, with none."""
+    """Set the timeout of later requests. A connection that a dt 0.2 package in this process has made has none."""
     if server := vars(connection).get("_server"):
         server.timeout = seconds

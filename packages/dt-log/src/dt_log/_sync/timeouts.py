@@ -33,7 +33,7 @@ def report_the_wait(call: str, waited: float, who: str) -> None:
 
 
 def give_up_after(timeout: float, call: str, who: Callable[[], str]) -> Callable[[float], bool]:
-    """For a wait outside a round: whether the seconds waited are too many. It reports the wait once."""
+    """Return a function that tells whether the seconds waited exceed the timeout. It reports a long wait once."""
     has_reported = False
 
     def give_up(waited: float) -> bool:
@@ -94,7 +94,7 @@ class Deadline:
         if self._waited > self._next_notice and self._state.rank in self._state.ranks[:2]:
             self._next_notice *= 2
             missing = self._peers.describe(set(self._state.ranks) - self._round.messages().keys())
-            print(f"{self._call}: still waiting after {self._waited:.0f} s for {missing}, at work.", file=sys.stderr)
+            print(f"dt: {self._call} has waited {self._waited:.0f} s for work on {missing}.", file=sys.stderr)
 
     def explain(self, missing: set[int]) -> str:
         """The error for all ranks, when this one has stopped waiting for the ``missing``."""

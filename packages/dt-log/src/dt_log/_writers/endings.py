@@ -28,7 +28,7 @@ def watch_sys_exit() -> None:
 
 
 def status(*, is_at_exit: bool) -> Status:
-    """By the exception that is being handled, or at exit by the one that has ended the program."""
+    """Tell the status from the exception being handled, or at exit from the one that has ended the program."""
     error = sys.exc_info()[1]
     if is_at_exit and not hasattr(sys, "ps1"):  # a notebook's last error has ended nothing
         error = getattr(sys, "last_value", None) or SystemExit(*_exit_codes)

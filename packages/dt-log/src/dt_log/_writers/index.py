@@ -42,7 +42,7 @@ class Index:
         marks = list(itertools.takewhile(lambda mark: mark.highest_step < step, self._marks))
         return marks[-1] if marks and _is_in(self._path, marks[-1]) else Mark()
 
-    def go_back_to(self, start: Mark) -> None:
+    def truncate_at(self, start: Mark) -> None:
         """Forget the lines after a mark."""
         self._marks, self.end = [mark for mark in self._marks if mark.offset <= start.offset], start
         self._file.unlink(missing_ok=True)

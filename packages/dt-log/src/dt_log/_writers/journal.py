@@ -18,7 +18,7 @@ from .point_log import Point, PointLog, Row, as_line
 
 
 class Identity(NamedTuple):
-    """Of a tracker's run."""
+    """What names a tracker's run."""
 
     id: str
     given_id: str | None  # the user's, which a new history may have left
@@ -76,6 +76,6 @@ def _file_name(identity: Identity) -> str:
 
 
 def as_point(line: bytes) -> Point | None:
-    """None for a line of another kind."""
+    """Parse a journal's line. Returns None for a line that is not a point."""
     row = json.loads(line)
     return Point(**row) if "values" in row else None

@@ -36,5 +36,5 @@ class JsonlWriter(FileWriter):
         """Nothing is left to do, since the file is the writer's log."""
 
     def drop(self, step: int, names: list[str]) -> bool:
-        """Likewise."""
+        """Allow the drop. The base class removes the points from the log, which is the file."""
         return True

@@ -71,18 +71,18 @@ class PointLog:
 
     @property
     def highest_step(self) -> int:
-        """-1 if it has none."""
+        """The highest step in the log, or -1 if it has none."""
         return self._index.end.highest_step
 
     def is_current(self) -> bool:
-        """False before ``refresh``, and if the file has been replaced since, as a resume from a mirror does."""
+        """Whether the file is still the one that was read. A resume from a mirror may replace it."""
         with contextlib.suppress(FileNotFoundError):
             status = self.path.stat()
             return (status.st_ino, status.st_size) == (self._inode, self.size)
         return False
 
     def refresh(self) -> None:
-        """Create the file or read its end, and mend what a kill or an editor has left there."""
+        """Create the file or read its end, and repair what a kill or an editor has left there."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         open(self.path, "ab").close()
         lines.sync_name(self.path)
@@ -99,7 +99,7 @@ class PointLog:
         self._index.add(line, _step_of(row))
 
     def points(self, first_step: int = 0) -> Iterator[Point]:
-        """Those from a step on, in the order of their writing."""
+        """Read the points from a step on, in the order of their writing."""
         for _, _, row in self._read(self._index.mark_before(first_step)):
             if row is not None and _step_of(row) >= first_step:
                 yield Point(_step_of(row), row.get("time", 0.0), self._values_in(row))
@@ -125,7 +125,7 @@ class PointLog:
             lines.replace(self.path, itertools.chain(self._bytes_before(start), (kept for _, kept, _ in split())))
         elif has_changes:
             os.truncate(self.path, clean_size)
-        self._index.go_back_to(start)
+        self._index.truncate_at(start)
         for line in self._read(start):
             self._index.add(line.original, _step_of(line.row or {}))
         self._inode = self.path.stat().st_ino
@@ -163,14 +163,14 @@ class PointLog:
                     row, is_torn = None, not original.endswith(b"\n") and b"\r" not in text
                     if text and not is_torn:
                         raise ValueError(
-                            f"Line {number} of {self.path} is not a JSON object with a step. Mend it, or use another "
-                            "path."
+                            f"Line {number} of {self.path} is not a JSON object with a step. Correct it, or use "
+                            "another path."
                         )
                 yield _Line(original, text + b"\n" if text else b"", row)
 
 
 class FlatPointLog(PointLog):
-    """Its rows are ``{"step": 600, "loss": 0.5}``, in strict JSON."""
+    """A log whose rows are ``{"step": 600, "loss": 0.5}``, in strict JSON."""
 
     def _is_valid(self, row: Row) -> bool:
         step = row.get("step")

@@ -44,7 +44,7 @@ class Replay:
         self._has_recalled_all = False
         self.last_steps: dict[str, int] = {}
         self._matched_steps: list[int] = []
-        self._has_spoken = False
+        self._has_reported = False
 
     def recall(self, first_step: int, names: Collection[str] | None) -> None:
         """Read the points from a step on of all names, or of those that this start logs for the first time."""
@@ -69,7 +69,7 @@ class Replay:
             if not name.startswith(_TIMINGS)
         }
         scalars = [name for name in differences if not name.startswith(MEDIA)]
-        if scalars and not self._has_spoken:
+        if scalars and not self._has_reported:
             name = max(scalars, key=differences.__getitem__)
             self._report(step, name, before[name], values[name], differences[name])
         elif step > self._highest_step:
@@ -83,7 +83,7 @@ class Replay:
         if difference == 0:
             self._matched_steps.append(step)
             return
-        self._has_spoken = True
+        self._has_reported = True
         if difference <= ROUNDING:
             _say(
                 f"this restart repeats the earlier run up to rounding: {name!r} differs by {difference:.1g} of its "
@@ -97,8 +97,8 @@ class Replay:
 
     def conclude(self) -> None:
         """Say so if all has matched."""
-        if self._matched_steps and not self._has_spoken:
-            self._has_spoken = True
+        if self._matched_steps and not self._has_reported:
+            self._has_reported = True
             first, last = min(self._matched_steps), max(self._matched_steps)
             steps = f"step {first}" if first == last else f"steps {first} to {last}"
             _say(f"this restart has logged {steps} again, and the values match the earlier run's exactly.")

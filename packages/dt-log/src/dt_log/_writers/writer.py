@@ -25,7 +25,7 @@ from . import endings, rollbacks
 from .point_log import PointLog
 from .replay import Replay
 
-RETRY_SECONDS = 30  # after a failure that a new attempt might mend
+RETRY_SECONDS = 30  # after a failure that a new attempt might get past
 _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -201,7 +201,7 @@ class Writer(Switch):
 
 
 class FileWriter(Writer):
-    """One whose log tells what it holds."""
+    """A writer whose log tells which points it holds, so that ``open`` need not."""
 
     _first_restored: int | None = None  # the step from which the log has been put back
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from .._capture.tee import Recording, restart_banner
 from .._common import clock as _clock
-from .._common.mirror import Mirror
 from .._common.paths import local_path
 from .._common.switch import Switch
+from .._common.tee_stream import TeeStream
 from .._console.printing import is_main_rank, print0, print_is_routed, print_once
 from .._console.routing import caller, route_print
 from .._sync.sync import Sync
@@ -63,26 +63,26 @@ class Timer(_clock.Timer):
         return elapsed
 
 
-class SyncPrint(Recording, Mirror):
+class SyncPrint(Recording, TeeStream):
     """Assign it to ``sys.stdout``, or ``sys.stderr``, to append that stream to ``stdout.txt`` or ``stderr.txt``."""
 
     def __init__(self, local_output_dir: str | os.PathLike[str], sync_stdout: bool = True) -> None:
         path = Path(local_path(local_output_dir), "stdout.txt" if sync_stdout else "stderr.txt")
         existed = path.exists()
-        Mirror.__init__(self, sys.stdout if sync_stdout else sys.stderr, None)
+        TeeStream.__init__(self, sys.stdout if sync_stdout else sys.stderr, None)
         Recording.__init__(self, path, "a")
         if existed:
             self._file.write(restart_banner())
         self._feed(self)
 
 
-class Logger(Recording, Mirror):
+class Logger(Recording, TeeStream):
     """Takes the place of both standard streams, and sends them to stdout and, if given, a file."""
 
     def __init__(
         self, file_name: str | os.PathLike[str] | None = None, file_mode: str = "w", should_flush: bool = True
     ) -> None:
-        Mirror.__init__(self, sys.stdout, None)
+        TeeStream.__init__(self, sys.stdout, None)
         Recording.__init__(self, os.devnull if file_name is None else file_name, file_mode.strip("t+"))
         self._stderr = sys.stderr
         self._should_flush = should_flush

@@ -12,7 +12,7 @@ from .._common.checks import whole_number
 from .._common.clock import clock_time
 from .._metrics import logger as _metrics
 from .._metrics import meter as _meter
-from .._metrics.pace import peak_memory
+from .._metrics.throughput import peak_memory
 from .._sync.sync import Sync
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ class SmoothedValue(_meter.SmoothedValue):
 def _synchronize(meters: Mapping[str, SmoothedValue]) -> None:
     """A name that only other ranks have is looked up too, so a ``defaultdict`` gains it."""
     sync = Sync("synchronize_between_processes")
-    by_rank = sync.exchange(lambda: {name: meter._own_sums() for name, meter in meters.items()})
+    by_rank = sync.all_gather({name: meter._own_sums() for name, meter in meters.items()})
     for name, others in _meter.merge_by_name(by_rank[rank] for rank in sync.ranks if rank != sync.rank).items():
         meters[name]._others = list(others)
 

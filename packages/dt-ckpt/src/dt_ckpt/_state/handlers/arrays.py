@@ -20,7 +20,7 @@ from .resources import leave_as_built
 
 
 def describe_array(array: Tensor | np.ndarray) -> str:
-    """Such as ``torch.float32[10, 512]``."""
+    """The dtype and shape, as in ``torch.float32[10, 512]``."""
     is_lazy = isinstance(array, Tensor) and (nn.parameter.is_lazy(array) or array.is_nested)
     return _describe(array.dtype, None if is_lazy else array.shape)
 

@@ -128,7 +128,7 @@ class DictHandler(_ContainerHandler):
             if not isinstance(item.template, collections.defaultdict):
                 raise ValueError(
                     f"{name_of(item.path)!r} was a defaultdict, whose factory a checkpoint cannot hold. Put an empty "
-                    "one at that place before resume()."
+                    "one at that key before resume()."
                 )
             container.default_factory = item.template.default_factory
         return container

@@ -52,7 +52,7 @@ class GeneratorHandler(Handler):
 
 
 def _algorithm_of(value: Generator) -> str:
-    """Such as ``"torch.Generator:cuda"`` or ``"numpy.Generator:PCG64"``."""
+    """Name a generator's kind, as in ``"torch.Generator:cuda"`` or ``"numpy.Generator:PCG64"``."""
     if isinstance(value, torch.Generator):
         return f"torch.Generator:{value.device.type}"
     if isinstance(value, np.random.Generator):

@@ -225,7 +225,7 @@ def _collect_if_replaced(
 
 
 def plan_attributes(layers: Layers, item: Item, plan: Plan) -> list[Assignment]:
-    """The saved attributes. In a rollback, those that the run has changed since go back to how they were built."""
+    """The saved attributes. In a rollback, those that the run has changed since return to their built values."""
     path, changes = item.path, item.record.get("changes", ModuleChanges())
     stored = plan.attributes_of(path) | _as_built(item, plan)
     assignments = []

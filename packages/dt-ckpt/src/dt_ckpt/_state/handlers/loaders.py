@@ -32,7 +32,7 @@ def _generators_in(loader: object) -> dict[str, object]:
 
 
 class LoaderHandler(Handler):
-    """That is enough between epochs. Within one, only ``dt_rand.ResumableLoader`` knows the position."""
+    """Restoring its generators is enough between epochs. Within one, only a ``ResumableLoader`` knows the position."""
 
     kind = LOADER
 

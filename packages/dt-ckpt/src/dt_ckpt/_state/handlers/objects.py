@@ -39,7 +39,7 @@ def is_plain_class(kind: type) -> bool:
 
 
 def attributes_of(value: object) -> dict[str, object]:
-    """Those in its ``__dict__`` and its slots. No property or ``__getattr__`` is run."""
+    """The attributes in an object's ``__dict__`` and its slots. No property or ``__getattr__`` is run."""
     found = {}
     for name, slot in _slots(type(value)).items():
         with contextlib.suppress(AttributeError):  # it is not set

@@ -58,7 +58,7 @@ class OptimizerHandler(StatefulHandler):
 
 
 def name_parameters(optimizer: Optimizer, paths: Mapping[int, KeyPath]) -> list[str]:
-    """For ``Record["parameters"]``. ``paths`` are those of the tensors in the state, by their id."""
+    """Name each parameter, for ``Record["parameters"]``. ``paths`` are those of the state's tensors, by their id."""
     return [name_of(paths.get(id(parameter), ())) for parameter in parameters_of(optimizer)]
 
 
@@ -79,8 +79,8 @@ def check_parameters(optimizer: Optimizer, path: KeyPath, plan: Plan, tensors: M
         was = saved_names[number] if number < len(saved_names) else ""
         if number < len(saved_names) and not was and id(parameter) in saved_weights & names_now.keys():
             raise ValueError(
-                f"the run has replaced {names_now[id(parameter)]}, and {name!r} went on with the old tensor. Make that "
-                "change before resume() too, after the optimizer is built."
+                f"the run has replaced {names_now[id(parameter)]}, and {name!r} kept training the old tensor. Make "
+                "that change before resume() too, after the optimizer is built."
             )
         if tensors.get(was, parameter) is not parameter:
             raise ValueError(
@@ -106,7 +106,7 @@ def is_zero(value: object) -> bool:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """In the order in which a state dict numbers them."""
+    """An optimizer's parameters, in the order in which its state dict numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -219,7 +219,7 @@ class _CastUndoer(NamedTuple):
         return loaded.to(device)
 
     def _needs_the_cast(self, stored: Tensor) -> bool:
-        """It does if the user has since changed the model's dtype."""
+        """Whether torch's cast must stay, because the user has changed the model's dtype since the save."""
         if self.dtypes_are_the_same is not None:
             return not self.dtypes_are_the_same and stored.shape == self.parameter.shape
         return _is_torchs_own(self.optimizer) and stored.shape == self.parameter.shape  # theirs have its dtype

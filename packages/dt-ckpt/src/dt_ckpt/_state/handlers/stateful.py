@@ -136,7 +136,7 @@ class StatefulHandler(Handler):
                 plan.leave_out(path)
                 return ABSENT
             raise ValueError(
-                f"{name!r} was saved from an object that the run has made ({saved}), and there is none at that place "
+                f"{name!r} was saved from an object that the run has made ({saved}), and there is none at that key "
                 f"to load it into. Put one there before resume(); {LATEST_HINT} To drop it, pass "
                 f"resume(allow_unexpected=[{name!r}])."
             )

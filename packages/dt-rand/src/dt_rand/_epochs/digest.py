@@ -37,7 +37,7 @@ def _can_be_watched(tensor: torch.Tensor) -> bool:
     return is_plain and not (tensor.is_inference() or tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
-class Witness:
+class LastBatch:
     """Holds a batch's values as they are handed out, since the loop may change the batch in place."""
 
     def __init__(self, batch: object) -> None:

@@ -25,11 +25,11 @@ class Timings(NamedTuple):
     peak_memory_mib: float | None
 
     def by_name(self) -> dict[str, float]:
-        """For the writers."""
+        """The timings under the names that the writers get."""
         return {f"perf/{name}": value for name, value in self._asdict().items() if value is not None}
 
     def in_words(self, steps_left: int | None) -> list[str]:
-        """As the parts of a line."""
+        """The timings as the parts of a log line."""
         rate = self.steps_per_second
         parts = [f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step"]
         if steps_left is not None:
@@ -40,7 +40,7 @@ class Timings(NamedTuple):
         return parts
 
 
-class Pace:
+class Throughput:
     """Counts the steps that this process has run since the last line, and their wait for data."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class Pace:
         self.waited = 0.0
 
     def timings(self) -> Timings | None:
-        """None if no step ran."""
+        """The timings since the last line, or None if no step ran."""
         if not self.steps:
             return None
         elapsed = max(time.perf_counter() - self.began, 1e-9)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeGuard
 
 
-class Mirror:
+class TeeStream:
     """A stream that behaves as ``stream`` and shows each write to ``copy``. With ``copy`` gone it passes through.
 
-    Copies of this package in one program recognise each other's mirrors by ``_dt_mirror``, and use their ``_stream``,
+    Copies of this package in one program recognise each other's tees by ``_dt_mirror``, and use their ``_stream``,
     ``_copy`` and ``_replaced``. So these names must stay.
     """
 
@@ -38,9 +38,9 @@ class Mirror:
             self._stream.flush()
 
     @property
-    def buffer(self) -> Mirror:
-        """The binary stream underneath, mirrored too."""
-        return Mirror(self._stream.buffer, self._copy_while_open)
+    def buffer(self) -> TeeStream:
+        """The binary stream underneath, copied too."""
+        return TeeStream(self._stream.buffer, self._copy_while_open)
 
     def _copy_while_open(self, data: bytes) -> None:
         if copy := self._copy:
@@ -54,21 +54,21 @@ class Mirror:
         return getattr(object.__getattribute__(self, "_stream"), name)
 
 
-def _is_mirror(stream: object) -> TypeGuard[Mirror]:
+def _is_tee(stream: object) -> TypeGuard[TeeStream]:
     return getattr(type(stream), "_dt_mirror", False)
 
 
-def unmirrored(stream: object) -> object:
-    """The stream under any mirrors."""
-    while _is_mirror(stream):
+def original_stream(stream: object) -> object:
+    """The stream under any tees."""
+    while _is_tee(stream):
         stream = stream._stream
     return stream
 
 
-def remove_closed_mirrors() -> None:
-    """Take closed mirrors off the top of the standard streams. One further down waits until it is on top."""
+def remove_closed_tees() -> None:
+    """Take closed tees off the top of the standard streams. One further down waits until it is on top."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
-        while _is_mirror(stream) and stream._copy is None:
+        while _is_tee(stream) and stream._copy is None:
             stream = stream._replaced(name)
             setattr(sys, name, stream)

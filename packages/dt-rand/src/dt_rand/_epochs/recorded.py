@@ -19,13 +19,13 @@ from .._batches import BatchDataset, BatchRequest, MapDataset, fetch_samples, un
 from .._common import torch_internals
 from .._generators import Generators, States
 from .._streams import state_from_text, state_to_text
-from .base import Batch, Epoch, Passes, ReplayError, Start, index_checksum, own_copy, replay, worker_settings
+from .base import Batch, Epoch, EpochSource, ReplayError, Start, index_checksum, own_copy, replay, worker_settings
 from .recorder import Recorder
 
 _END = object()  # of a sampler
 
 
-class _RecordedPasses(Passes):
+class _RecordedSource(EpochSource):
     """Keeps the generators that the loader holds in this process."""
 
     def __init__(self, loader: Iterable[object], generators: Generators) -> None:
@@ -73,8 +73,8 @@ class _RecordedPasses(Passes):
         self._restore_waiting()
 
 
-class ReplayedPasses(_RecordedPasses):
-    """Over a stream, or any other iterable. It is read again from the start of the epoch."""
+class ReplayedSource(_RecordedSource):
+    """Epochs of a stream, or of any other iterable. A resume reads it again from the start of the epoch."""
 
     def __init__(self, loader: Iterable[object]) -> None:
         super().__init__(loader, Generators({"loader": loader}))
@@ -166,7 +166,7 @@ def _has_made_generators(generators: Generators, known: Mapping[str, object], wa
 
 
 class _Sampler:
-    """That of the inner loader, which calls ``iter`` on it just when the user's loader would on its own."""
+    """The inner loader's sampler. ``iter`` is called on it just when the user's loader would call it on its own."""
 
     def __init__(self) -> None:
         self.requests: Callable[[], Iterator[_Request]] = functools.partial(iter, ())
@@ -175,8 +175,8 @@ class _Sampler:
         return self.requests()
 
 
-class SkippingPasses(_RecordedPasses):
-    """Over a ``DataLoader`` with a map-style dataset. Only the sampler is replayed, and skipped batches are not loaded.
+class SkippingSource(_RecordedSource):
+    """Epochs of a ``DataLoader`` over a map-style dataset. A resume replays the sampler, and loads no skipped batch.
 
     The batches come from an inner loader with the same settings, whose workers send their RNG states with each.
     Batch ``n`` goes to worker ``n % num_workers``, so a resumed epoch begins with empty requests that keep that turn.

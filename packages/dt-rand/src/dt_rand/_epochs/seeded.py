@@ -30,7 +30,7 @@ from .._common import rank as _rank
 from .._derive import derive_seed, derive_words
 from .._generators import Generators, States, fingerprint, reseed
 from .._streams import reseed_cpu
-from .base import Batch, Epoch, Passes, ReplayError, Start, index_checksum, own_copy, replay, worker_settings
+from .base import Batch, Epoch, EpochSource, ReplayError, Start, index_checksum, own_copy, replay, worker_settings
 
 _BLOCK = 128  # batches that are taken from the sampler under one seed
 _ALL_RANKS = "all ranks"  # in the place of a rank, among the keys of a seed
@@ -50,7 +50,7 @@ def _batch_generators(dataset: object, collate: object) -> Generators:
     return Generators({"dataset": dataset, "collate_fn": collate})
 
 
-class _SeededPasses(Passes):
+class _SeededSource(EpochSource):
     """Keeps the epoch's own states of the generators that a sampler or a stream holds."""
 
     def __init__(self, generators: Generators, seed: int, seed_for: Callable[[Any], int]) -> None:
@@ -149,8 +149,8 @@ def _splits_the_data(sampler: object, dataset: object) -> tuple[bool, bool]:
     return False, type(sampler.sampler if type(sampler) is data.BatchSampler else sampler) in _NEVER_SPLIT
 
 
-class MapPasses(_SeededPasses):
-    """Over a map-style dataset. The sampler is run again from the start, and the skipped batches are not loaded."""
+class SeededMapSource(_SeededSource):
+    """Seeded epochs of a map-style dataset. A resume runs the sampler again, and loads no skipped batch."""
 
     def __init__(self, loader: DataLoader[Any], seed: int, rank: int, shared_shuffle: bool | None) -> None:
         self._dataset: Any = loader.dataset
@@ -243,8 +243,8 @@ class _DrawGuard:
             self.start()
 
 
-class StreamPasses(_SeededPasses):
-    """Over an iterable dataset, which is read again from the start of the epoch, so shuffle buffers fill as they did.
+class SeededStreamSource(_SeededSource):
+    """Seeded epochs of an iterable dataset. A resume reads it again, so shuffle buffers fill as they did.
 
     Workers are started for each epoch, with seeds of that epoch. Persistent ones would carry on from the last.
     """

@@ -10,9 +10,9 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 
 from .._common import rank as _rank
 from .._parts import find_parts
-from .base import Passes
-from .recorded import ReplayedPasses, SkippingPasses
-from .seeded import MapPasses, StreamPasses
+from .base import EpochSource
+from .recorded import ReplayedSource, SkippingSource
+from .seeded import SeededMapSource, SeededStreamSource
 
 
 def is_stock(loader: object) -> TypeGuard[DataLoader[Any]]:
@@ -25,8 +25,8 @@ def can_skip(loader: object) -> TypeGuard[DataLoader[Any]]:
     return is_stock(loader) and not isinstance(loader.dataset, IterableDataset)
 
 
-def choose_passes(loader: Iterable[object], seed: int | None, rank: int, shared_shuffle: bool | None) -> Passes:
-    """The ``Passes`` for a loader."""
+def choose_source(loader: Iterable[object], seed: int | None, rank: int, shared_shuffle: bool | None) -> EpochSource:
+    """The ``EpochSource`` for a loader."""
     if not isinstance(loader, Iterable) or isinstance(loader, Iterator):
         raise TypeError(
             f"ResumableLoader needs a DataLoader, or another iterable that starts anew each time, and got a "
@@ -44,17 +44,17 @@ def choose_passes(loader: Iterable[object], seed: int | None, rank: int, shared_
                 f"ResumableLoader: seed= needs a DataLoader that iterates as torch's does, and this is a "
                 f"{type(loader).__name__}. Leave out seed=."
             )
-        return (MapPasses if can_skip(loader) else StreamPasses)(loader, seed, rank, shared_shuffle)
+        return (SeededMapSource if can_skip(loader) else SeededStreamSource)(loader, seed, rank, shared_shuffle)
     if shared_shuffle is not None:
         raise ValueError("ResumableLoader: shared_shuffle= has a meaning only with seed=. Leave it out.")
     if can_skip(loader):
-        return SkippingPasses(loader)
+        return SkippingSource(loader)
     if any(each.persistent_workers for each in inner):
         raise ValueError(
             "ResumableLoader: this loader has to be replayed, and what its persistent workers have drawn in earlier "
             "epochs cannot be. Pass persistent_workers=False to the DataLoader."
         )
-    return ReplayedPasses(loader)
+    return ReplayedSource(loader)
 
 
 def refuse_if_accelerate_should_split(loader: object) -> None:

@@ -46,7 +46,7 @@ class ReplayError(Exception):
     """The epoch cannot be brought to its position again."""
 
 
-class Passes:
+class EpochSource:
     """Iterates over the user's loader, one epoch at a time."""
 
     def set_epoch(self, epoch: int) -> None:
@@ -97,7 +97,7 @@ def worker_settings(loader: DataLoader[Any]) -> dict[str, Any]:
 
 
 def index_checksum(indices: Any) -> int:
-    """For ``Batch``."""
+    """A checksum of a batch's indices, or 0 if they are not ints."""
     try:
         return zlib.crc32(array.array("q", [int(indices)] if isinstance(indices, int | np.integer) else indices))
     except (TypeError, OverflowError):  # keys of another kind

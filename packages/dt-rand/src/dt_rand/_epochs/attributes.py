@@ -30,7 +30,7 @@ def _is_same(a: Any, b: Any) -> bool:
     return type(a) is type(b) and (a == b if type(a) in (int, list) else np.array_equal(a, b))
 
 
-class Memory:
+class OrderAttributes:
     """The ints, and the lists and arrays of ints or text, that are attributes of an object or of its parts.
 
     Only those that it had when it was wrapped count, and only those that have changed since are stored.

@@ -76,7 +76,7 @@ class Recorder:
                 self._left = {name: state for name, state in self._generators.read().items() if name in drawn}
 
     def state(self) -> dict[str, Any]:
-        """For the next ``Recorder``."""
+        """The log as plain values, from which another ``Recorder`` can replay the epoch."""
         if name := self._shared_with_the_loop:
             which = f"the generator {name}" if "." in name else f"{name} global generator"
             raise ReplayError(
