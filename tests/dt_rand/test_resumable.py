@@ -343,7 +343,7 @@ def _shares(rank):
 
     found = []
     for kind in ("sampler", "config", "stream", "stream in a worker"):
-        with pytest.raises(ValueError, match="cannot tell whether the ranks must draw alike.*shared_shuffle=True"):
+        with pytest.raises(ValueError, match="cannot tell whether all ranks need the same seed.*shared_shuffle=True"):
             share(kind, seed=0)
         found += [share(kind), share(kind, seed=0, shared_shuffle=True)]
     return found
@@ -365,7 +365,7 @@ def test_looking_at_a_batch_warns_and_a_save_after_a_break_says_so(capsys):
 
 def test_misuse():
     loader = plain()
-    with pytest.raises(RuntimeError, match="another iteration or a resume has begun"):
+    with pytest.raises(RuntimeError, match="was called again, or a state was loaded"):
         for position, _ in enumerate(loader):
             if position == 1:
                 list(loader)

@@ -20,9 +20,9 @@ from dt_ckpt import Checkpointer
 
 from ..ranks import device, needs_fsdp
 
-# The only errors that a survivor may have: the backend's, or the store's, that the killed rank has gone.
+# The only errors that a survivor may have: the backend's, the store's or dt's, that the killed rank has gone.
 LOST_PEER = re.compile(
-    r"RankError: .*the store is gone|(RuntimeError|Dist\w*Error): .*"
+    r"RankError: .*(the store is gone|died or exited)|(RuntimeError|Dist\w*Error): .*"
     r"(closed by peer|reset by peer|Broken pipe|Connection refused|Connection was likely closed|remote process exited)",
     re.DOTALL,
 )

@@ -31,7 +31,7 @@ MAY_IMPORT = {
         "_collectives": {"_common"},
         "_faults": {"_common"},
         "_ddp": {"_common"},
-        "_place": {"_common"},
+        "_rank_helpers": {"_common"},
         "_sync": {"_common"},
         "_common": set(),
     },

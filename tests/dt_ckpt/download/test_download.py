@@ -485,7 +485,7 @@ def test_a_login_page_or_another_mirror_does_not_cost_the_progress(server, dest)
 )
 def test_a_message_with_status_200_is_not_kept(body, monkeypatch):
     with Server(body) as server:
-        with pytest.raises(DownloadError, match="what the server sent is a message"):
+        with pytest.raises(DownloadError, match="what the server sent is a text message"):
             download(server.url)
         assert download(server.url.replace("w.pt", "w.json")).read_bytes() == body
         with monkeypatch.context() as as_an_older_release:

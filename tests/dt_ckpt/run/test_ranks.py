@@ -185,8 +185,8 @@ def test_a_rank_that_exits_alone_waits_for_the_write_and_not_for_the_others(rank
 def _large_state(rank, folder, background):
     patch(_transfer, "PIECE_BYTES", 100_000)
     sent = []
-    broadcast = dist.broadcast
-    patch(dist, "broadcast", lambda tensor, *args: (sent.append(tensor.nbytes), broadcast(tensor, *args)))
+    gather = dist.all_gather
+    patch(dist, "all_gather", lambda parts, *args: (sent.append(sum(x.nbytes for x in parts)), gather(parts, *args)))
     own = {"buffer": torch.full((1 if rank == 2 else 70_000,), float(rank))}
     with Checkpointer(folder, {}, per_rank={"own": own}, background=background) as ckpt:
         ckpt.save(1)

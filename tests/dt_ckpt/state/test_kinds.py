@@ -243,7 +243,7 @@ def test_a_defaultdict_of_objects(tmp_path):
     save(tmp_path, state, lambda: nn.init.ones_(state["heads"]["by_task"]["new"].weight))
     resume(tmp_path, state := build())
     assert state["heads"]["by_task"]["new"].weight.item() == 1
-    with pytest.raises(ValueError, match="'heads.by_task' was a defaultdict.* Put an empty one at that place"):
+    with pytest.raises(ValueError, match="'heads.by_task' was a defaultdict.* Put an empty one at that key"):
         resume(tmp_path, {"heads": {}})
 
 

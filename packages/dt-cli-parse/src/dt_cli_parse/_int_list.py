@@ -44,13 +44,15 @@ def parse_int_list(text: str | int | Iterable[int], *, limit: int = 10_000_000) 
         if item:
             count += (item[-1] - item[0]) // item.step + 1  # len() overflows on a huge range
         if count > limit:
-            raise ParseError(f"{quote(text)} holds more than {limit:,} numbers. Check the ranges, or raise limit=.")
+            raise ParseError(
+                f"{quote(text)} holds more than {limit:,} numbers. Check the ranges. In code, limit= allows more."
+            )
         ranges.append(item)
     return list(chain.from_iterable(ranges))
 
 
 def _ranges_of_values(values: int | Iterable[int]) -> Iterator[range]:
-    """Read a default that the program has given as numbers."""
+    """Convert an int or an iterable of ints, such as an argparse default, to ranges."""
     if isinstance(values, range):
         yield values
         return
@@ -98,7 +100,7 @@ def _ranges_on_line(line: str) -> Iterator[range]:
         if match is None:
             raise ParseError(f"{quote(line)} is not a number or a range. {_EXAMPLE}")
         if position and line[position] == "-":
-            raise ParseError(f"{quote(line)} could be a range or a negative number. Drop the space or add a comma.")
+            raise ParseError(f"{quote(line)} could be a range or a negative number. Write it like 3-5 or 5,-3.")
         first = int(match["first"])
         last = int(match["last"] or first)
         step = int(match["step"] or 1)

@@ -124,8 +124,8 @@ class Generators:
             self._parts |= {path: part for path, part in parts.items() if _has_state(part.value)}
         return not self._parts.keys() <= known.keys()
 
-    def count_batch(self) -> bool:
-        """``search`` after batches 1, 4, 16 and so on, since a generator may be made at its first use."""
+    def search_if_due(self) -> bool:
+        """Count a batch, and ``search`` after batches 1, 4, 16 and so on: generators may be made at first use."""
         self._batches += 1
         if self._batches < self._next_search:
             return False
@@ -155,7 +155,7 @@ class Generators:
                 _set_state(generator, states[name])
 
     @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
+    def forked(self) -> Iterator[None]:
         """Put all states back afterwards. The loop may draw from one of the held generators too."""
         states = self.read()
         try:
@@ -163,8 +163,8 @@ class Generators:
         finally:
             self.write(states)
 
-    def make_seeded(self, make: Callable[[], T]) -> T:
-        """A batch from a function that seeds the generators first. If it has made a new one, it is called again."""
-        with self.kept():
+    def load_seeded(self, make: Callable[[], T]) -> T:
+        """Call ``make``, which seeds the generators and loads a batch. Call it again if it has created a generator."""
+        with self.forked():
             batch = make()
-            return make() if self.count_batch() else batch
+            return make() if self.search_if_due() else batch

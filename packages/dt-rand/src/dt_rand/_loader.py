@@ -62,12 +62,12 @@ class _BatchMaker:
             generators = self.generators = self.generators or Generators(
                 {"dataset": dataset, "collate_fn": self.collate}
             )
-            batch = generators.make_seeded(lambda: self._make_seeded(dataset, step, order, indices, generators))
+            batch = generators.load_seeded(lambda: self._load_seeded(dataset, step, order, indices, generators))
         if self.with_index:
             return torch.tensor(indices, device="cpu"), batch
         return batch
 
-    def _make_seeded(
+    def _load_seeded(
         self, dataset: MapDataset, step: int, order: DataOrder, indices: list[int], generators: Generators
     ) -> object:
         seed, rank, held = order.seed, order.rank, generators.held()

@@ -180,8 +180,8 @@ class ResumableLoader:
     def _take_batch(self, iterator: _Iterator) -> object:
         if self._iterator() is not iterator or self._next_batch is None:
             raise RuntimeError(
-                "ResumableLoader: another iteration or a resume has begun during this one. Resume before the loop, "
-                "and give any inner loop a loader of its own."
+                "ResumableLoader: iter() was called again, or a state was loaded, during this loop. Resume before "
+                "the loop, and give any inner loop a loader of its own."
             )
         try:
             batch = self._next_batch()

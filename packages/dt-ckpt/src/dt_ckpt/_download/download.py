@@ -163,7 +163,8 @@ def _transfer_with_retries(
             if failure.retry_after is None or fruitless_tries >= _MOST_FRUITLESS_TRIES:
                 raise
             if failure.retry_after > _LONGEST_PAUSE:
-                raise FetchError(f"{failure}, and the server asks to wait {failure.retry_after:.0f} s") from None
+                request = f"the server asks to wait {failure.retry_after:.0f} s. Try again after that"
+                raise FetchError(f"{failure}, and {request}") from None
             backoff = _FIRST_PAUSE * 2 ** (fruitless_tries - 1) if fruitless_tries else 0
             time.sleep(max(failure.retry_after, backoff))
 

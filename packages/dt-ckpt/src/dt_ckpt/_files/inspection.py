@@ -63,7 +63,7 @@ def _values(content: object) -> dict[KeyPath, object]:
     """The values by their keys. Of a checkpoint's private part, only what the run has put there."""
     if isinstance(content, dict) and isinstance(content.get(PRIVATE), dict):
         content = {**content, PRIVATE: _users_part(content[PRIVATE])}
-    return dict(leaves(map_leaves(content, _opened)))
+    return dict(leaves(map_leaves(content, _expanded)))
 
 
 def _users_part(private: dict[str, Any]) -> dict[str, object]:
@@ -90,12 +90,12 @@ def _patched_values(patch: dict[str, Any]) -> object:
     }
 
 
-def _opened(where: KeyPath, value: Any, outer: tuple[int, ...] = ()) -> object:
+def _expanded(where: KeyPath, value: Any, ancestor_ids: tuple[int, ...] = ()) -> object:
     """An object as a dict of its parts, since its ``repr`` may hide them: a whole module, or a quantized tensor."""
-    if id(value) in outer:
-        return f"the {type(value).__name__} around it"
+    if id(value) in ancestor_ids:
+        return f"a circular reference to a {type(value).__name__}"
     parts: dict[Any, object]
-    if _is_composite(value):
+    if _is_wrapper_subclass(value):
         names, settings = value.__tensor_flatten__()
         parts = {"settings": repr(settings), **{name: getattr(value, name) for name in names}}
     elif isinstance(value, torch.nn.Module):
@@ -112,11 +112,11 @@ def _opened(where: KeyPath, value: Any, outer: tuple[int, ...] = ()) -> object:
         parts = dict(vars(value))
     else:
         return value
-    inner = functools.partial(_opened, outer=(*outer, id(value)))
+    inner = functools.partial(_expanded, ancestor_ids=(*ancestor_ids, id(value)))
     return {"class": type(value).__name__, **map_leaves(parts, inner)}
 
 
-def _is_composite(value: object) -> bool:
+def _is_wrapper_subclass(value: object) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")
 
 
@@ -226,7 +226,7 @@ def export(content: object, entry: str | None, path: Path) -> int:
         raise ImportError("export needs dt-ckpt's [safetensors] extra: pip install safetensors") from error
     weights = _choose_weights(content, entry)
     for key, value in weights.items():
-        if _is_composite(value):
+        if _is_wrapper_subclass(value):
             raise ValueError(
                 f"{key!r} is a {type(value).__name__}, which is made of several tensors, and safetensors holds only "
                 "plain ones. Export the weights from before they were quantized, or use that library's own export."

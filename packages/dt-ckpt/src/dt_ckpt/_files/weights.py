@@ -213,8 +213,10 @@ def plan_load(
 
     ``unchecked`` are the keys, without wrapper prefixes, whose tensors the caller replaces before that is called.
     """
-    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
-        raise TypeError(f"Expected a state dict with string keys, got a {type(state).__name__}.")
+    if not isinstance(state, Mapping):
+        raise TypeError(f"Expected a state dict, got a {type(state).__name__}.")
+    if other_keys := [key for key in state if not isinstance(key, str)]:
+        raise TypeError(f"Expected a state dict with string keys, got the key {other_keys[0]!r}.")
     own = module.state_dict(keep_vars=True) if _takes(module.state_dict, "keep_vars") else module.state_dict()
     live = renamed(own, str)
     for key in own if unchecked else ():

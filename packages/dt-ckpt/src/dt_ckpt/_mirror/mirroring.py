@@ -61,7 +61,7 @@ class Mirroring:
         except OSError as error:
             raise OSError(
                 f"Cannot use the mirror {self._mirror.name} ({error}). It may hold this run, so the run does not start "
-                "without it. Check the address, the credentials and the network."
+                "without it. Check the address, the permissions or credentials, and the network."
             ) from None
 
     def _entries(self) -> list[Entry]:

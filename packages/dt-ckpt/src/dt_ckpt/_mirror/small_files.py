@@ -159,7 +159,7 @@ def _put_in_place(fetched: Path, path: Path, folder: RunFolder) -> None:
             new.writelines(itertools.chain([first_own_line], own_lines))
         elif first_own_line:
             shutil.copyfile(path, copy := folder.name_for_set_aside(path, "superseded"))
-            say(f"{path} is now the mirror's version. This folder's own is {copy}.")
+            say(f"replaced {path} with the mirror's newer version. The local version is kept as {copy}.")
         new.seek(0)
         old.seek(0)
         old.truncate()

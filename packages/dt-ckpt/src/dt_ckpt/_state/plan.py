@@ -124,8 +124,8 @@ class Plan:
         self._results: dict[KeyPath, object] = {}  # what is to stand at the paths that others refer to
         self._referred_to = {record["alias_of"] for record in records.values() if "alias_of" in record}
         self._referred_to |= {view["owner"] for view in saved.layout.views.values()}
-        self._claimed = {id(built.at(record["origin"])) for record in records.values() if "origin" in record}
-        self._taken: set[int] = set()
+        self._reserved_ids = {id(built.at(record["origin"])) for record in records.values() if "origin" in record}
+        self._used_ids: set[int] = set()
         self._moved: tuple[KeyPath, KeyPath] | None = None  # origins within the first are looked for in the second
         self._kept_fresh = set(kept_fresh)
         self._added: set[KeyPath] = set()  # new objects of the program's, and the containers around them
@@ -141,7 +141,7 @@ class Plan:
     def _find_additions(self) -> None:
         for path in self.built.listed:
             live = self.built.at(path)
-            if is_entry(path) or not self.program_changed(path) or id(live) in self._claimed:
+            if is_entry(path) or not self.program_changed(path) or id(live) in self._reserved_ids:
                 continue
             kind = self._handlers.for_value(live).kind
             if kind == RESOURCE and self.saved.value_at(path) is None:
@@ -212,19 +212,19 @@ class Plan:
         candidate = self.built_at(item.record.get("origin"))
         if candidate is ABSENT and self.program_changed(item.path):  # the user has put it there for the resume
             candidate = self.built_at(item.path)
-            candidate = ABSENT if id(candidate) in self._claimed else candidate
-        return ABSENT if id(candidate) in self._taken else candidate
+            candidate = ABSENT if id(candidate) in self._reserved_ids else candidate
+        return ABSENT if id(candidate) in self._used_ids else candidate
 
     def _visit_item(self, item: Item, live: Any) -> Any:
+        """Plan to restore a saved value into ``live`` if that fits, and else into a new object. Returns the target."""
         kind = item.record.get("kind")
         handler = self._handlers.for_kind(kind) if kind else self._handlers.for_value(item.stored)
-        for own_handler in (self._handlers.for_value(live), handler) if live is not ABSENT else ():
-            if own_handler.fits(live, item, self):
-                handler, item = own_handler, item._replace(template=live)
-                self._taken.add(id(live))
-                break
+        candidates = [] if live is ABSENT else [self._handlers.for_value(live), handler]
+        if fitting := next((candidate for candidate in candidates if candidate.fits(live, item, self)), None):
+            handler, item = fitting, item._replace(template=live)
+            self._used_ids.add(id(live))
         else:
-            item = item._replace(template=self.first_at(item.path))
+            item = item._replace(template=self.value_before_restore(item.path))
             live = handler.build(item, self)
             if live is not ABSENT and handler.kind == STATEFUL:
                 handler = self._handlers.for_value(live)
@@ -243,7 +243,7 @@ class Plan:
         own = self.built_at(record.get("origin"))
         if own is ABSENT:
             return self.visit(self.saved.value_at(first), first)
-        if own is self.built_at(first_origin) or ATTRIBUTES in path or id(own) in self._taken:
+        if own is self.built_at(first_origin) or ATTRIBUTES in path or id(own) in self._used_ids:
             return own
         # This program has built an object of its own here, or lists only this name. It gets the content too.
         apart = copy.copy(self)
@@ -299,7 +299,7 @@ class Plan:
             path = (*self._moved[1], *path[len(self._moved[0]) :])
         return self.built.at(path)
 
-    def first_at(self, path: KeyPath) -> Any:
+    def value_before_restore(self, path: KeyPath) -> Any:
         """What stood at a path before the restore, or ABSENT."""
         first = self.built_before(path)
         return self.inner.get(path, self.stand_ins.get(path, ABSENT)) if first is ABSENT else first
@@ -331,7 +331,7 @@ class Plan:
 
     def is_claimed(self, live: object) -> bool:
         """Whether a live object is restored in place at some path."""
-        return id(live) in self._claimed or id(live) in self._taken
+        return id(live) in self._reserved_ids or id(live) in self._used_ids
 
     def attributes_of(self, path: KeyPath) -> dict[str, object]:
         """The stored attributes of a module or a container."""

@@ -262,9 +262,9 @@ def _plan_replays(unit: Mapping[KeyPath, Any], stored: Mapping[KeyPath, Any]) ->
     if len({replay.steps for replay in replays}) > 1 or not all(_can_replay(replay.scheduler) for replay in replays):
         counts = " and ".join(f"{name!r} {replay.steps} times" for name, replay in stepped.items())
         raise ValueError(
-            f"keep_settings cannot work out the new learning rate, since the run has stepped {counts}, in an "
-            "order or on metrics that it does not know. Leave keep_settings out, and change the settings and "
-            'param_groups[...]["lr"] yourself after resume().'
+            f"keep_settings cannot work out the new learning rate, since the run has stepped {counts}. It can replay "
+            "only schedulers that were stepped equally often, and no ReduceLROnPlateau. Leave keep_settings out and "
+            "build them as before. After resume(), set each group's lr and each scheduler's base_lrs yourself."
         )
     return replays
 

@@ -217,8 +217,8 @@ def _check_entries(argument: str, entries: Mapping[str, object]) -> None:
     for name, value in entries.items():
         if isinstance(value, Generator):
             raise TypeError(
-                f"{argument}[{name!r}] is a generator, which cannot be saved. For parameters(), pass the module itself "
-                "or dict(module.named_parameters())."
+                f"{argument}[{name!r}] is a Python generator, which cannot be saved. For parameters(), pass the "
+                "module itself or dict(module.named_parameters())."
             )
         if _is_immutable(value):
             raise TypeError(

@@ -46,8 +46,8 @@ class _Decision(TypedDict, total=False):
     """What all ranks read: the merged values, or one rank's failure, or an error of the sync itself."""
 
     value: Any
-    failure: Failure
-    error: str
+    failure: Failure  # the exception that a rank has raised within the call
+    error: str  # why the sync has failed: ranks are missing, or are in different calls
     timed_out_calls: list[str]  # with an error that ranks are missing: the calls that the others were in
 
 

@@ -35,7 +35,7 @@ class TrackerWriter(Writer):
     def __init__(self, directory: str | os.PathLike[str], start_step: int | None, run_id: str | None) -> None:
         self._given_id = run_id
         self._sender: Sender | None = None
-        self._repeated: dict[str, int] | None = None  # last steps, while a start from step 0 is like the earlier run
+        self._matching_steps: dict[str, int] | None = None  # by name, while a start from step 0 repeats the old run
         super().__init__(directory, start_step=start_step)
 
     def _tracker(self, run_id: str) -> Tracker:
@@ -83,7 +83,7 @@ class TrackerWriter(Writer):
         elif (start == 0 and was.branch) or ((resume is None or start == 0) and start < journal.last_start):
             self._switch(Identity(_new_id(), self._given_id), is_past, f"The run has rolled back to step {start}")
         journal.append_row({"start": start})
-        self._repeated = {} if start == 0 and journal.last_steps else None
+        self._matching_steps = {} if start == 0 and journal.last_steps else None
         self._start_sending()
         return Replay(journal)
 
@@ -101,21 +101,23 @@ class TrackerWriter(Writer):
             stacklevel=5,
         )
 
-    def _replace_if_different(self, step: int, values: dict[str, float], difference: float) -> None:
-        """After a start from step 0, other values or other steps mean that it is another run."""
-        if (repeated := self._repeated) is None:
+    def _handle_divergence(self, step: int, values: dict[str, float], difference: float) -> None:
+        """After a start from step 0, begin a new tracker run if the values or steps differ from the old run's."""
+        if (matching := self._matching_steps) is None:
             return
-        skips_all = any(-1 < self._log.last_steps.get(name, -1) < step for name in values.keys() - repeated.keys())
-        if difference > ROUNDING or skips_all:
+        has_skipped_old_points = any(
+            -1 < self._log.last_steps.get(name, -1) < step for name in values.keys() - matching.keys()
+        )
+        if difference > ROUNDING or has_skipped_old_points:
             self._stop_sending("finished")
             reason = f"Step {step} differs from the folder's earlier run"
-            self._switch(Identity(_new_id(), self._given_id), lambda step, name: step <= repeated.get(name, -1), reason)
+            self._switch(Identity(_new_id(), self._given_id), lambda step, name: step <= matching.get(name, -1), reason)
             self._start_sending()
-            self._repeated = None
-        elif step > self._log.highest_step and repeated:
-            self._repeated = None
+            self._matching_steps = None
+        elif step > self._log.highest_step and matching:
+            self._matching_steps = None
         else:
-            repeated |= dict.fromkeys(values, step)
+            matching |= dict.fromkeys(values, step)
 
     def _start_sending(self) -> None:
         if CHECK_VARIABLE not in os.environ:

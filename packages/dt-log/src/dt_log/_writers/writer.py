@@ -95,13 +95,13 @@ class Writer(Switch):
         if self._resume is not None and step < self._resume.step and not self._resume.is_rollback:
             replay.recall(step, values)  # such as a baseline at step 0, which must not replace what came after it
         else:
-            self._replace_if_different(step, values, replay.compare(step, values))
+            self._handle_divergence(step, values, replay.compare(step, values))
         if new := {name: value for name, value in values.items() if not self._holds(step, name)}:
             self._log.append(step, new)
             self._recorded |= dict.fromkeys(new, step)
             record(new)
 
-    def _replace_if_different(self, step: int, values: dict[str, float], difference: float) -> None:
+    def _handle_divergence(self, step: int, values: dict[str, float], difference: float) -> None:
         held = [name for name in values if self._holds(step, name)]
         if held and difference and not self._has_start_step and self.drop(step, held):
             self._log.remove(step, lambda _, name: name in held)

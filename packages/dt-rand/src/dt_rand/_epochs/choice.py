@@ -66,7 +66,7 @@ def refuse_if_accelerate_should_split(loader: object) -> None:
     sampler = loader.sampler if is_batched_by_torch else loader.batch_sampler
     if type(sampler.sampler if type(sampler) is BatchSampler else sampler) in (RandomSampler, SequentialSampler):
         raise ValueError(
-            "ResumableLoader: Accelerate has not split this loader's data among the ranks. Wrap what it has prepared: "
+            "ResumableLoader: Accelerate has not sharded this loader across the ranks. Prepare it, and then wrap it: "
             "ResumableLoader(accelerator.prepare(loader)). If each rank is meant to go through all of this dataset, "
             "pass rank=accelerator.process_index."
         )

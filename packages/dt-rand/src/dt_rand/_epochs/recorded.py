@@ -36,7 +36,7 @@ class _RecordedSource(EpochSource):
         self._saved_epoch: Mapping[str, Any] | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        with self._generators.kept():
+        with self._generators.forked():
             _parts.set_epoch(self._loader, epoch)
 
     def _load_a_batch(self) -> None:
@@ -47,7 +47,7 @@ class _RecordedSource(EpochSource):
         self._generators.include_device()
         needed = self._waiting.keys() if self._saved_epoch is None else self._saved_epoch["held_at_start"]
         if self._generators.missing(dict.fromkeys(needed)):
-            with self._generators.kept():
+            with self._generators.forked():
                 self._load_a_batch()
             self._restore_waiting()
 
@@ -85,7 +85,7 @@ class ReplayedSource(_RecordedSource):
     def begin(self, start: Start) -> Epoch:
         if not start.is_resumed:
             return Epoch(self._open(start.epoch))
-        with self._generators.kept():
+        with self._generators.forked():
             next_batch = self._open(start.epoch)
             previous = replay(next_batch, start)
         self._restore_waiting()
@@ -98,7 +98,7 @@ class ReplayedSource(_RecordedSource):
 
         def next_batch() -> Batch:
             content = recorder.call(next, contents)
-            self._generators.count_batch()
+            self._generators.search_if_due()
             return Batch(content)
 
         return next_batch
@@ -136,7 +136,7 @@ class _BatchMaker:
                 raise
             failure = torch_internals.wrap_exception(f"in DataLoader worker process {worker.id}")
         if request.indices is not None:
-            generators.count_batch()
+            generators.search_if_due()
         states = b"" if worker is None else pickle.dumps(generators.read())
         return _Reply(content, index_checksum(request.indices), states, failure)
 
@@ -291,7 +291,7 @@ class SkippingSource(_RecordedSource):
         return _requests(_recorded(self._recorder, indices), 0, self._workers, self._unsent)
 
     def _resume(self, start: Start) -> Epoch:
-        with self._generators.kept():
+        with self._generators.forked():
             last_indices, rest = self._replay_the_sampler(start)
             first = []
             if start.position > 0:

@@ -40,9 +40,9 @@ _NEVER_SPLIT = (data.RandomSampler, data.SequentialSampler, data.SubsetRandomSam
 
 def _cannot_tell(what: str) -> ValueError:
     return ValueError(
-        f"ResumableLoader: the {what} draws random numbers, and dt cannot tell whether the ranks must draw alike. If "
-        "it shuffles with them and then takes this rank's share, pass shared_shuffle=True. If each rank is to draw for "
-        "itself, pass shared_shuffle=False. Or leave out seed=, and the loader behaves as it does alone."
+        f"ResumableLoader: the {what} uses random numbers, and dt cannot tell whether all ranks need the same seed. "
+        "If it shuffles and then shards by rank, pass shared_shuffle=True. For a different seed on each rank, pass "
+        "shared_shuffle=False. Or leave out seed=, to keep the DataLoader's own seeding."
     )
 
 
@@ -65,7 +65,7 @@ class _SeededSource(EpochSource):
 
     @contextlib.contextmanager
     def _own_states(self) -> Iterator[None]:
-        with self._generators.kept():
+        with self._generators.forked():
             self._generators.write(self._states)
             try:
                 yield
@@ -102,7 +102,7 @@ class _BatchMaker:
 
     def set_epoch(self, dataset: MapDataset, epoch: int) -> None:
         generators = _batch_generators(dataset, self.collate)
-        with generators.kept():
+        with generators.forked():
             reseed_cpu(derive_words(self.seed, "dataset", epoch), 0)
             for path, generator in generators.held().items():
                 reseed(generator, self.seed, path, epoch)
@@ -110,6 +110,7 @@ class _BatchMaker:
         self.epoch, self.generators = epoch, None
 
     def make(self, dataset: MapDataset, request: _Request) -> Batch:
+        """Load and collate one batch, with the RNGs seeded from the seed, the rank, the epoch and the position."""
         if request.epoch != self.epoch:  # in a persistent worker
             self.set_epoch(dataset, request.epoch)
         generators = self.generators = self.generators or _batch_generators(dataset, self.collate)
@@ -123,7 +124,7 @@ class _BatchMaker:
                 fetch_samples(dataset, request.indices) if self.is_batched else dataset[request.indices]
             )
 
-        return Batch(generators.make_seeded(load), index_checksum(request.indices))
+        return Batch(generators.load_seeded(load), index_checksum(request.indices))
 
 
 class _Requests:
@@ -236,7 +237,7 @@ class _DrawGuard:
 
     def collate(self, samples: Any) -> object:
         if Generators({}).read() != self._states:
-            raise _cannot_tell("stream")
+            raise _cannot_tell("iterable dataset")
         try:
             return self._collate(samples)
         finally:
@@ -266,7 +267,7 @@ class SeededStreamSource(_SeededSource):
     def prepare(self) -> None:
         """A generator that is made at its first use has to exist before it can be seeded."""
         if self._generators.missing(self._seeds):
-            with self._generators.kept():
+            with self._generators.forked():
                 self._open(epoch=0)()
 
     def set_epoch(self, epoch: int) -> None:
