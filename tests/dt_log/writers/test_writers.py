@@ -303,3 +303,24 @@ def test_a_writer_that_cannot_drop_points_skips_them(tmp_path, monkeypatch):
         for step in range(start, stop):
             writer.write(step, {"x": 0})
     assert points == list(range(7))
+
+
+@pytest.mark.parametrize("last_write", ["scalar", "image"])
+def test_a_point_that_was_killed_between_the_log_and_the_event_file_is_written_again(tmp_path, last_write):
+    def write(writer, step):
+        if last_write == "image":
+            writer.image(step, "x", torch.full((2, 2), step / 10))
+        else:
+            writer.write(step, {"x": step + 0.1})
+
+    with TensorBoardWriter(tmp_path) as writer:
+        write(writer, 1), write(writer, 2)
+        [file] = tmp_path.glob("events.*")
+        before_the_kill = file.read_bytes()
+        write(writer, 3)
+    file.write_bytes(before_the_kill)
+    with TensorBoardWriter(tmp_path) as writer:
+        for step in (2, 3, 4):
+            write(writer, step)
+    reader = events(tmp_path)
+    assert [event.step for event in (reader.Images if last_write == "image" else reader.Scalars)("x")] == [1, 2, 3, 4]

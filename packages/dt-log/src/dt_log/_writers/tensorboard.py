@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import math
 import operator
@@ -12,12 +13,12 @@ import tempfile
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import lines, writer
-from .point_log import PointLog, as_line
+from .point_log import Point, PointLog, as_line
 from .replay import MEDIA, Replay
 from .writer import FileWriter
 
@@ -91,21 +92,30 @@ def finite_values(values: object) -> Tensor:
     return flat[flat.isfinite()]
 
 
-def _logged_points(paths: list[Path]) -> Iterator[bytes]:
-    """The lines of a log for event files that were written without one."""
+def _shown_points(paths: list[Path], first_step: int = 0) -> list[Point]:
+    """The points from a step on that TensorBoard shows of these event files. Media have the value 0."""
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-    rows: list[dict[str, Any]] = []
+    points: list[Point] = []
     for path in paths:
         with contextlib.suppress(Exception):  # a file's damaged rest is lost to TensorBoard as well
             for event in map(Event.FromString, _records(path)):
                 if event.session_log.status == SessionLog.START:
-                    rows = [row for row in rows if row["step"] < event.step]
-                for value in event.summary.value:
+                    points = [point for point in points if point.step < event.step]
+                for value in event.summary.value if event.step >= first_step else ():
                     is_scalar = value.HasField("simple_value")
                     name = value.tag if is_scalar else MEDIA + value.tag.removesuffix("/text_summary")
-                    rows.append({"step": event.step, "time": event.wall_time, "values": {name: value.simple_value}})
-    return map(as_line, rows)
+                    points.append(Point(event.step, event.wall_time, {name: value.simple_value}))
+    return points
+
+
+def _keys_of(points: Iterable[Point]) -> set[tuple[int, str, str]]:
+    """Each step and name, with a scalar's value as an event holds it: in float32, and as text so that NaN is equal."""
+    return {
+        (point.step, name, "" if name.startswith(MEDIA) else repr(array.array("f", [value])[0]))
+        for point in points
+        for name, value in point.values.items()
+    }
 
 
 class TensorBoardWriter(FileWriter):
@@ -131,7 +141,7 @@ class TensorBoardWriter(FileWriter):
         """Start a new event file, which tells TensorBoard to hide all steps after the log's."""
         earlier_files = sorted(self.path.glob("events.out.tfevents.*"))
         if not earlier_files or not self._log.path.exists():
-            lines.replace(self._log.path, _logged_points(earlier_files))
+            lines.replace(self._log.path, (as_line(point._asdict()) for point in _shown_points(earlier_files)))
         replay = super()._read_log(step)
         self._wait_for_a_later_name(earlier_files)
         if self._writer is not None:
@@ -141,8 +151,22 @@ class TensorBoardWriter(FileWriter):
         self._writer = summary_writer_class()(self._utf8_path(), purge_step=first_hidden)
         if self._first_restored is not None:
             self._hide(self._first_restored, [])
+        self._repair(earlier_files, min(self._resume.step if self._resume else step, self._log.highest_step))
         self._writer.flush()
         return replay
+
+    def _repair(self, event_files: list[Path], first_step: int) -> None:
+        """The log can be ahead of the events: a kill, or the mirror's copying, may have come between the two writes."""
+        if not (logged := _keys_of(self._log.points(first_step))):
+            return
+        lost = {(step, name) for step, name, _ in logged - _keys_of(_shown_points(event_files, first_step))}
+        if steps := [step for step, name in lost if not name.startswith(MEDIA)]:
+            self._hide(min(steps), [])
+        if lost:  # the log holds only checksums of media, so the replay has to write those again
+            first_hidden = min(steps, default=math.inf)
+            self._log.remove(
+                first_step, lambda step, name: name.startswith(MEDIA) and (step >= first_hidden or (step, name) in lost)
+            )
 
     def _utf8_path(self) -> str:
         """TensorBoard writes only to paths in UTF-8, so it gets a link to any other folder."""
