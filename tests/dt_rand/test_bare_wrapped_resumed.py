@@ -237,11 +237,14 @@ LONG = [pytest.mark.optin("chaos"), pytest.mark.timeout(1500)]
         (1, range(12, 24), False),
         (3, range(24, 27), False),
         (1, [103], True),
-        pytest.param(1, range(200, 300), False, marks=LONG),
+        pytest.param(1, range(200, 250), False, marks=LONG),
+        pytest.param(1, range(250, 300), False, marks=LONG),
         pytest.param(3, range(400, 420), False, marks=LONG),
         pytest.param(1, range(597, 600), True, marks=LONG),
     ],
     ids=str,
 )
 def test_bare_equals_wrapped_equals_resumed(ranks, size, seeds, spawns):
-    ranks.over_gloo().run(size, _compare_many, seeds, spawns, deadline=90 + len(seeds) * (150 if spawns else 6 * size))
+    # A worker's exception leaves torch's iterator in a reference cycle, and freeing that can wait 5 s for each worker.
+    deadline = 90 + len(seeds) * (150 if spawns else 15 * size)
+    ranks.over_gloo().run(size, _compare_many, seeds, spawns, deadline=deadline)
