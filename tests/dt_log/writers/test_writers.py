@@ -324,3 +324,20 @@ def test_a_point_that_was_killed_between_the_log_and_the_event_file_is_written_a
             write(writer, step)
     reader = events(tmp_path)
     assert [event.step for event in (reader.Images if last_write == "image" else reader.Scalars)("x")] == [1, 2, 3, 4]
+
+
+def test_the_event_file_of_an_abandoned_job_does_not_hide_the_runs_points(tmp_path):
+    with TensorBoardWriter(tmp_path / "run") as writer:
+        for step in range(6):
+            writer.write(step, {"x": step, "nan": math.nan, "huge": 1e300})
+    with TensorBoardWriter(tmp_path / "abandoned", start_step=1) as writer:
+        writer.write(2, {"x": -1})
+    [own], [other] = (list((tmp_path / name).glob("events.*")) for name in ("run", "abandoned"))
+    other.rename(f"{own}.later")  # as a mirror would bring it
+    for step in (6, 7):
+        with TensorBoardWriter(tmp_path / "run") as writer:
+            writer.write(step, {"x": step})
+            writer.text(step, "note", "hello")
+    assert read_tensorboard(tmp_path / "run")["x"] == [(step, step) for step in range(8)]
+    notes = events(tmp_path / "run").Tensors("note/text_summary")
+    assert [note.step for note in notes] == [6, 7]  # so the second restart found nothing to hide

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
 import math
 import operator
 import os
 import re
-import struct
 import tempfile
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import lines, writer
-from .point_log import Point, PointLog, as_line
+from .event_files import not_shown, shown_points
+from .point_log import PointLog, as_line
 from .replay import MEDIA, Replay
 from .writer import FileWriter
 
@@ -27,9 +26,6 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 _FILE_NAME = re.compile(r"events\.out\.tfevents\.(?P<second>[0-9]+)")  # events.out.tfevents.1700000000.host.1234.0
-# A record of an event file is its length, the length's CRC, its data, and the data's CRC.
-_RECORD_HEADER = struct.Struct("<Q4x")
-_CRC_BYTES = 4
 
 
 def summary_writer_class() -> type[SummaryWriter]:
@@ -41,18 +37,6 @@ def summary_writer_class() -> type[SummaryWriter]:
             "TensorBoard logging needs dt-log's [tensorboard] extra: pip install tensorboard torch pillow"
         ) from error
     return SummaryWriter
-
-
-def _records(path: Path) -> Iterator[bytes]:
-    """An event file's records, up to a torn one. TensorBoard's reader checks CRCs in Python, which is slow."""
-    with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        while size - file.tell() >= _RECORD_HEADER.size:
-            (length,) = _RECORD_HEADER.unpack(file.read(_RECORD_HEADER.size))
-            if size - file.tell() < length + _CRC_BYTES:
-                return
-            yield file.read(length)
-            file.read(_CRC_BYTES)
 
 
 def as_picture(images: object) -> Tensor:
@@ -92,32 +76,6 @@ def finite_values(values: object) -> Tensor:
     return flat[flat.isfinite()]
 
 
-def _shown_points(paths: list[Path], first_step: int = 0) -> list[Point]:
-    """The points from a step on that TensorBoard shows of these event files. Media have the value 0."""
-    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-
-    points: list[Point] = []
-    for path in paths:
-        with contextlib.suppress(Exception):  # a file's damaged rest is lost to TensorBoard as well
-            for event in map(Event.FromString, _records(path)):
-                if event.session_log.status == SessionLog.START:
-                    points = [point for point in points if point.step < event.step]
-                for value in event.summary.value if event.step >= first_step else ():
-                    is_scalar = value.HasField("simple_value")
-                    name = value.tag if is_scalar else MEDIA + value.tag.removesuffix("/text_summary")
-                    points.append(Point(event.step, event.wall_time, {name: value.simple_value}))
-    return points
-
-
-def _keys_of(points: Iterable[Point]) -> set[tuple[int, str, str]]:
-    """Each step and name, with a scalar's value as an event holds it: in float32, and as text so that NaN is equal."""
-    return {
-        (point.step, name, "" if name.startswith(MEDIA) else repr(array.array("f", [value])[0]))
-        for point in points
-        for name, value in point.values.items()
-    }
-
-
 class TensorBoardWriter(FileWriter):
     """Writes TensorBoard events into ``directory`` on the main rank, and flushes each one."""
 
@@ -141,7 +99,7 @@ class TensorBoardWriter(FileWriter):
         """Start a new event file, which tells TensorBoard to hide all steps after the log's."""
         earlier_files = sorted(self.path.glob("events.out.tfevents.*"))
         if not earlier_files or not self._log.path.exists():
-            lines.replace(self._log.path, (as_line(point._asdict()) for point in _shown_points(earlier_files)))
+            lines.replace(self._log.path, (as_line(point._asdict()) for point in shown_points(earlier_files)))
         replay = super()._read_log(step)
         self._wait_for_a_later_name(earlier_files)
         if self._writer is not None:
@@ -151,21 +109,23 @@ class TensorBoardWriter(FileWriter):
         self._writer = summary_writer_class()(self._utf8_path(), purge_step=first_hidden)
         if self._first_restored is not None:
             self._hide(self._first_restored, [])
-        self._repair(earlier_files, min(self._resume.step if self._resume else step, self._log.highest_step))
+        self._write_again(not_shown(self._log.points(), earlier_files))
         self._writer.flush()
         return replay
 
-    def _repair(self, event_files: list[Path], first_step: int) -> None:
-        """The log can be ahead of the events: a kill, or the mirror's copying, may have come between the two writes."""
-        if not (logged := _keys_of(self._log.points(first_step))):
-            return
-        lost = {(step, name) for step, name, _ in logged - _keys_of(_shown_points(event_files, first_step))}
+    def _write_again(self, lost: set[tuple[int, str]]) -> None:
+        """Make TensorBoard show the log's points at these steps and names.
+
+        A kill may have come between the log and the event, or a mirror may have brought the event file of a job whose
+        history was abandoned.
+        """
         if steps := [step for step, name in lost if not name.startswith(MEDIA)]:
             self._hide(min(steps), [])
-        if lost:  # the log holds only checksums of media, so the replay has to write those again
+        if lost:  # the log holds only checksums of media, so the run has to write those again
             first_hidden = min(steps, default=math.inf)
             self._log.remove(
-                first_step, lambda step, name: name.startswith(MEDIA) and (step >= first_hidden or (step, name) in lost)
+                min(lost)[0],
+                lambda step, name: name.startswith(MEDIA) and (step >= first_hidden or (step, name) in lost),
             )
 
     def _utf8_path(self) -> str:
