@@ -1,5 +1,6 @@
 """Scripts that leave their saving to Accelerate, the Hugging Face Trainer or Lightning."""
 
+import numpy as np
 import pytest
 
 from ...programs import script
@@ -102,6 +103,8 @@ HEAVY = pytest.mark.optin("libraries")
     ],
 )
 def test_a_right_script_is_exact_and_an_omission_is_named(ranks, monkeypatch, tmp_path, source, name, fix, size):
+    if source == ACCELERATE and np.lib.NumpyVersion(np.__version__) < "1.25.0":
+        pytest.skip("with this NumPy, Accelerate does not restore the RNG states, which the check rightly reports")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "0")  # so that Lightning does not start ranks of its own
 

@@ -110,10 +110,10 @@ def test_other_surroundings_are_reported_in_one_line(tmp_path, capsys, monkeypat
     assert capsys.readouterr().err == ""
     was = torch.get_num_threads()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 99)
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("9.0"))
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.1"))
     resumed_and_drawn(tmp_path)
     (line,) = capsys.readouterr().err.splitlines()
-    assert f"-> 9.0, threads {was} -> 99)" in line
+    assert f"-> 2.1, threads {was} -> 99)" in line
 
 
 def _checksums(rank):
