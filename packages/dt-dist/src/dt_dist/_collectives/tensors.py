@@ -50,21 +50,27 @@ def all_reduce(
     sync = Sync("all_reduce", group)
     name = str(getattr(op, "name", op)).lower()
     name = _OTHER_NAMES.get(name, name)
-    advice = "Pass the same shape, dtype and op on every rank."
-    with same_on_all_ranks(sync if check else Sync("all_reduce", alone=True), advice) as facts:
-        check_usable(sync.call, [0], [tensor], written=True)
-        if name not in _TORCH_OPS:
-            raise ValueError(f"all_reduce: op must be one of {', '.join(_TORCH_OPS)}, got {op!r}.")
-        if name == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
-            raise TypeError(f"all_reduce: {summary(tensor)} cannot hold a mean. Convert it with .double() first.")
-        if tensor.is_complex() and name not in ("sum", "mean"):
-            raise TypeError(f"all_reduce: complex tensors take sum and mean, got {name!r}.")
-        facts += [Fact("op", name), Fact("the tensor", summary(tensor))]
+    if check:
+        with same_on_all_ranks(sync, "Pass the same shape, dtype and op on every rank.") as facts:
+            _check_reducible(tensor, name, op)
+            facts += [Fact("op", name), Fact("the tensor", summary(tensor))]
+    else:
+        _check_reducible(tensor, name, op)
     if not sync.is_alone and tensor.numel():
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             for piece in pieces(tensor.detach()):
                 _reduce(piece, name, sync)
     return tensor
+
+
+def _check_reducible(tensor: Tensor, name: str, given_op: object) -> None:
+    check_usable("all_reduce", [0], [tensor], written=True)
+    if name not in _TORCH_OPS:
+        raise ValueError(f"all_reduce: op must be one of {', '.join(_TORCH_OPS)}, got {given_op!r}.")
+    if name == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
+        raise TypeError(f"all_reduce: {summary(tensor)} cannot hold a mean. Convert it with .double() first.")
+    if tensor.is_complex() and name not in ("sum", "mean"):
+        raise TypeError(f"all_reduce: complex tensors take sum and mean, got {name!r}.")
 
 
 def _reduce(piece: Tensor, op: str, sync: Sync) -> None:

@@ -14,7 +14,7 @@ from ..._files.trees import KeyPath, children, with_children
 from ..collect import Collector
 from ..plan import Item, Plan
 from ..saved import Record, name_of
-from .stateful import StatefulHandler, groups_kept
+from .stateful import LATEST_HINT, StatefulHandler, groups_kept
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg")
 
@@ -132,11 +132,10 @@ def _check_groups(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
     live_sizes = [len(group["params"]) for group in optimizer.param_groups]
     stored_sizes = [len(group["params"]) for group in state["param_groups"]]
     if live_sizes != stored_sizes:
-        hint = "dt_ckpt.latest(folder) tells the checkpoint's step."
         if len(live_sizes) < len(stored_sizes):
-            advice = f"Call add_param_group before resume() for each group that the run has added; {hint}"
+            advice = f"Call add_param_group before resume() for each group that the run has added; {LATEST_HINT}"
         elif len(live_sizes) > len(stored_sizes):
-            advice = f"Call add_param_group after resume() for a group that is new to the checkpoint; {hint}"
+            advice = f"Call add_param_group after resume() for a group that is new to the checkpoint; {LATEST_HINT}"
         else:
             advice = "Build it over the same parameters."
         raise ValueError(
