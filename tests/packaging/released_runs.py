@@ -6,8 +6,11 @@ All their numbers are small multiples of powers of two, so every machine compute
 
 import collections
 import dataclasses
+import enum
+import functools
 import itertools
 import random
+import threading
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -166,6 +169,80 @@ def loaders(rank, folder, stop):
             seen.append(torch.cat(batches).tolist())
         ckpt.save(stop)
     return start, seen
+
+
+class Phase(enum.Enum):
+    WARMUP = 1
+    MAIN = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Best:
+    step: int
+
+
+class Counts(dict):
+    updates = 0
+
+
+class Meter:
+    def __init__(self):
+        self.total, self.scale = 0, functools.partial(int.__mul__, 2)
+
+
+class Trainer:
+    """It holds all that it trains with, and its model refers back to it."""
+
+    def __init__(self, rank):
+        self.model = _model()
+        self.model.trainer, self.model.history, self.model.scratch = self, [], 0
+        self.model.register_buffer("drift", torch.zeros(2), persistent=False)
+        self.model.register_buffer("bank", torch.zeros(0))
+        self.model.register_buffer("anchor", torch.ones(1))
+        self.model.register_buffer("late", None)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.5, momentum=0.5)
+        self.schedule = self.new_schedule()
+        self.loader = DataLoader(range(4), 4, shuffle=True, generator=torch.Generator().manual_seed(rank))
+        self.meter, self.rng, self.lock, self.counts = Meter(), random.Random(rank), threading.Lock(), Counts()
+        self.phase, self.best, self.seen, self.pending = Phase.WARMUP, Best(-1), set(), None
+        self.rules = [abs, round]
+
+    def new_schedule(self, factor=0.5):
+        return torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: factor)
+
+    def step(self, step):
+        model = self.model
+        _descend(model, self.optimizer, step)
+        self.schedule.step()
+        model.history.append(self.rng.random())
+        model.drift += 1
+        model.bank = torch.cat([model.bank, torch.ones(1)])
+        self.meter.total += self.meter.scale(next(iter(self.loader))[0].item())
+        self.counts[self.phase], self.counts.updates = step, self.counts.updates + 1
+        self.seen.add(step)
+        self.rules.reverse()
+        if step == 1:
+            self.phase, self.best, self.schedule = Phase.MAIN, Best(step), self.new_schedule()
+            model.anchor, model.late = None, torch.ones(3)
+            model.register_buffer("extra", torch.ones(1), persistent=False)
+            model[0].eval()
+            scale, self.meter = self.meter.scale, Meter()
+            self.meter.scale = scale
+            del self.pending, model.scratch
+
+
+def objects(rank, folder, stop):
+    """Plain objects, and all that a run can change in a module."""
+    trainer = Trainer(rank)
+    model, config = trainer.model, {"hf_token": "old token", "lr": 0.5}
+    with dt_ckpt.Checkpointer(folder, {"trainer": trainer, "model": model}, config=config) as ckpt:
+        start = ckpt.resume()
+        for step in range(start, stop):
+            trainer.step(step)
+        ckpt.save(stop)
+    of_model = _values(*model.state_dict().values(), *model.buffers()), model.history, model[0].training, model.anchor
+    values = trainer.meter.total, trainer.phase, trainer.best, trainer.seen, dict(trainer.counts), trainer.rules
+    return start, of_model, values, trainer.counts.updates, sorted(vars(trainer)), hasattr(model, "scratch")
 
 
 def store(folder, *programs):
