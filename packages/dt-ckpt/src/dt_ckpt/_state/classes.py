@@ -13,7 +13,7 @@ import torch
 
 from .built import Built
 
-_HARMLESS_MODULES = ("collections", "argparse", "types", "fractions", "uuid")
+_HARMLESS_MODULES = ("collections", "fractions", "uuid")
 _HARMLESS_IN_TORCH = ("torch.distributions.",)
 
 

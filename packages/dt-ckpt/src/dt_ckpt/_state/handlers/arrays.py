@@ -13,6 +13,7 @@ from ..._files.trees import KeyPath, dotted, is_sharded
 from ..._files.weights import tensor_misfit
 from .. import memory
 from ..collect import Collector
+from ..mapped import Mappings
 from ..plan import Item, Plan
 from ..saved import ABSENT, ATTRIBUTES, STATEFUL, Record
 from .base import Handler
@@ -84,7 +85,8 @@ class TensorHandler(Handler):
 
     def check(self, live: Tensor, item: Item, plan: Plan) -> object:
         plan.arrays[item.path] = live
-        if live is not item.template:
+        mapping = Mappings().under(live)
+        if live is not item.template or (mapping is not None and not mapping.is_copy_on_write):
             return ABSENT
         problem = _difference(live, item.stored)
         if problem is not None and _was_edited(item, plan):
