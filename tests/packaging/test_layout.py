@@ -17,7 +17,8 @@ MAY_IMPORT = {
         "_load": {"_mirror", "_files", "_common"},
         "_mirror": {"_files", "_common"},
         "_check": {"_files", "_common"},
-        "_run": {"_mirror", "_state", "_files", "_common"},
+        "_run": {"_mirror", "_upgrade", "_state", "_files", "_common"},
+        "_upgrade": {"_state", "_files", "_common"},
         "_state": {"_files", "_common"},
         "_download": {"_load", "_files", "_common"},
         "_files": {"_common"},
@@ -96,7 +97,8 @@ def test_the_core_does_not_import_compat(name):
 def test_private_folders_import_nothing_by_themselves(name):
     for private_folder in source(name).glob("_[a-z]*"):
         if private_folder.is_dir():
-            assert (private_folder / "__init__.py").read_text() == ""
+            tree = ast.parse((private_folder / "__init__.py").read_text())
+            assert len(tree.body) == bool(ast.get_docstring(tree))
 
 
 @pytest.mark.parametrize("original", sorted(ROOT.glob("packages/common/*.py")), ids=lambda path: path.name)

@@ -125,8 +125,8 @@ def test_a_misfit_is_an_error_and_changes_nothing(tmp_path):
 
 
 def test_a_newer_format_is_an_error_and_not_damage(tmp_path):
-    torch.save({"step": 1, "__dt__": {"version": 3}}, file(tmp_path, 1))
-    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
+    torch.save({"step": 1, "__dt__": {"version": 4}}, file(tmp_path, 1))
+    with pytest.raises(ValueError, match="format version 4.*Upgrade"):
         resume(tmp_path)
     assert steps(tmp_path) == [1]
 

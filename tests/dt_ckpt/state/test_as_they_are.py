@@ -399,7 +399,7 @@ def test_an_iterator_within_a_modules_attribute(tmp_path):
     model = constant_layer(1)
     model.data = {"train": iter(torch.utils.data.DataLoader(range(3)))}
     with pytest.raises(TypeError, match="'model.data.train': the position of this .* cannot be read"):
-        Checkpointer(tmp_path, {"model": model})
+        resume(tmp_path, {"model": model})
 
 
 @pytest.mark.parametrize("validates", [False, True])

@@ -41,17 +41,23 @@ def cosine(steps):
     return lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
 
-@pytest.mark.parametrize("older", [False, True], ids=["with a layout", "without"])
 @pytest.mark.parametrize("make_rate", [float, torch.tensor])
-def test_a_new_rate(tmp_path, older, make_rate):
+def test_a_new_rate(tmp_path, make_rate):
     train(tmp_path, 2, lr=make_rate(0.5), config={"lr": 0.5})
-    if older:
-        as_the_first_release_stored_it(tmp_path)
     changed = {"lr": make_rate(0.125), "config": {"lr": 0.125}, "allow_changed": "lr"}
     with pytest.raises(ValueError, match=r"lr is .*0.5.* in the checkpoint.*0.125.* here.*keep_settings=\['optimizer'"):
         train(tmp_path, 3, **changed)
     assert train(tmp_path, 4, keep_settings=["optimizer"], **changed)[0] == [0.125, 0.125]
     assert train(tmp_path, 5, **changed)[0] == [0.125]
+
+
+def test_a_new_rate_for_a_run_of_the_first_release(tmp_path, capsys):
+    train(tmp_path, 2, lr=0.5, config={"lr": 0.5})
+    as_the_first_release_stored_it(tmp_path)
+    changed = {"lr": 0.125, "config": {"lr": 0.125}, "allow_changed": "lr"}
+    train(tmp_path, 2, **changed)
+    assert "keep_settings" in capsys.readouterr().err
+    assert train(tmp_path, 4, keep_settings=["optimizer"], **changed)[0] == [0.125, 0.125]
 
 
 def test_a_new_rate_without_a_config(tmp_path):
@@ -68,8 +74,9 @@ def test_a_longer_cosine(tmp_path, older):
         if older:
             as_the_first_release_stored_it(tmp_path / name)
     changed = {"schedule": cosine(40), "config": {"steps": 40}, "allow_changed": "steps"}
-    with pytest.raises(ValueError, match=r"T_max is 20 in the checkpoint.* 40 here.*keep_settings=\['schedule'\]"):
-        train(tmp_path / "once", 20, **changed)
+    if not older:
+        with pytest.raises(ValueError, match=r"T_max is 20 in the checkpoint.* 40 here.*keep_settings=\['schedule'\]"):
+            train(tmp_path / "once", 20, **changed)
     rates, weight = train(tmp_path / "once", 40, keep_settings="schedule", **changed)
     assert rates == pytest.approx([0.05 * (1 + math.cos(math.pi * step / 40)) for step in range(20, 40)])
     train(tmp_path / "twice", 27, keep_settings="schedule", **changed)
@@ -115,10 +122,9 @@ def test_a_plateau_scheduler_keeps_its_progress_and_takes_its_new_patience(tmp_p
     assert state["optimizer"].param_groups[0]["lr"] == 0.5
 
 
-@pytest.mark.parametrize("name", ["optimiser", "model"])
-def test_keep_settings_refuses_other_names_on_a_new_run_too(tmp_path, name):
-    with pytest.raises(ValueError, match=f"keep_settings names {name!r}.*in the state: 'optimizer'"):
-        train(tmp_path, 1, keep_settings=name)
+def test_keep_settings_refuses_other_names_on_a_new_run_too(tmp_path):
+    with pytest.raises(ValueError, match="keep_settings names 'optimiser'.*entries: 'model', 'optimizer'"):
+        train(tmp_path, 1, keep_settings="optimiser")
 
 
 def test_keep_settings_with_a_scheduler_that_has_been_stepped(tmp_path):
@@ -136,17 +142,6 @@ def test_keep_settings_with_a_scheduler_that_has_been_stepped(tmp_path):
     assert train(tmp_path, 3, schedule=cosine(9), keep_settings="schedule")[0] == [
         pytest.approx(0.05 * (1 + math.cos(math.pi * 2 / 9)))
     ]
-
-
-def test_a_changed_setting_in_other_state(tmp_path):
-    save(tmp_path, {"ema": {"decay": 0.9}}, config={"decay": 0.9})
-    with Checkpointer(tmp_path, {"ema": (ema := {"decay": 0.99})}, config={"decay": 0.99}) as ckpt:
-        with pytest.raises(ValueError, match=r"0.9 in the checkpoint and 0.99 here.*keep_settings=\['ema.decay'\]"):
-            ckpt.resume(allow_changed="decay")
-        ckpt.resume(allow_changed="decay", keep_settings="ema.decay")
-        ckpt.save(2)
-    Checkpointer(tmp_path, {"ema": (ema := {})}, config={"decay": 0.99}).resume()
-    assert ema == {"decay": 0.99}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from dt_ckpt import Checkpointer
-from dt_ckpt._common.conventions import note_step_reseed
 from dt_ckpt._state.digests import device_checksum
 
 from ...ranks import device
@@ -23,11 +22,10 @@ def draws():
     return random.gauss(0, 1), np.random.randn(), torch.rand(()).item(), torch.rand((), device=device()).item()
 
 
-def saved_and_drawn(folder, before_saving=lambda: None, **options):
+def saved_and_drawn(folder, **options):
     seed(1)
     with Checkpointer(folder, {}, **options) as ckpt:
         ckpt.resume()
-        before_saving()
         draws()  # each of the two Gaussians keeps a second value back
         ckpt.save(4)
     return draws()
@@ -49,12 +47,6 @@ def test_they_are_restored_unless_that_is_turned_off_or_the_job_only_reads(tmp_p
     expected = saved_and_drawn(tmp_path)
     assert resumed_and_drawn(tmp_path) == expected
     assert resumed_and_drawn(tmp_path, global_rng=False) == resumed_and_drawn(tmp_path, read_only=True) == fresh_draws()
-
-
-@pytest.mark.parametrize(("reseeds", "is_restored"), [(4, False), (1, True)], ids=["at each step", "now and then"])
-def test_a_loop_that_reseeds(tmp_path, reseeds, is_restored):
-    expected = saved_and_drawn(tmp_path, lambda: [note_step_reseed() for _ in range(reseeds)])
-    assert resumed_and_drawn(tmp_path) == (expected if is_restored else fresh_draws())
 
 
 def _draw(rank, folder, is_in_step=False):

@@ -268,7 +268,7 @@ def test_one_optimizer_where_there_were_two(tmp_path):
     assert resume(tmp_path, {"optimizers": [optimizer(), optimizer()]}) == 1
 
 
-def test_an_object_whose_state_lives_in_c_is_refused_at_once(tmp_path):
+def test_an_object_whose_state_lives_in_c_is_refused(tmp_path):
     class Counter:
         def __init__(self):
             self.numbers = itertools.count()
@@ -281,9 +281,12 @@ def test_an_object_whose_state_lives_in_c_is_refused_at_once(tmp_path):
         def load_state_dict(self, state):
             self.numbers = itertools.count(state["next"])
 
-    for value, path in [(Counter(), "extra.list.1.numbers"), (threading.Lock(), "extra.list.1")]:
-        with pytest.raises(TypeError, match=rf"'{path}'.*Give it state_dict\(\) and load_state_dict\(\)"):
+    for value in (itertools.count(), threading.Lock()):
+        with pytest.raises(TypeError, match=r"'extra.list.1'.*keep it outside the state"):
             Checkpointer(tmp_path, {"extra": {"list": [0, value]}})
+    counter = Counter()
+    with pytest.raises(TypeError, match="'extra.0.numbers'"):
+        save(tmp_path, {"extra": [counter]}, lambda: next(counter.numbers))
     counter = Saveable()
     save(tmp_path, {"extra": [counter]}, lambda: next(counter.numbers))
     resume(tmp_path, {"extra": [fresh := Saveable()]})

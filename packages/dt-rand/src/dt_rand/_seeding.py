@@ -13,7 +13,6 @@ import torch
 from . import _streams
 from ._common import rank as _rank
 from ._common.checks import whole_number
-from ._common.conventions import note_step_reseed
 from ._common.torch_internals import group_store, is_in_bad_fork
 from ._derive import derive_words
 
@@ -77,7 +76,7 @@ def seed_everything(seed: int | None = None, *, per_rank: bool = False, determin
 
 
 def seed_step(seed: int, step: int, *, rank: int | None = None) -> None:
-    """Reseed the global RNGs from (seed, step, rank). Call it first in each step; there is then nothing to save.
+    """Reseed the global RNGs from (seed, step, rank). Call it first in each step.
 
     Under tensor parallelism, pass the data-parallel ``rank``, so that ranks which hold one replica draw alike.
 
@@ -88,7 +87,6 @@ def seed_step(seed: int, step: int, *, rank: int | None = None) -> None:
     step = whole_number("step", step, 0)
     rank = _rank.rank() if rank is None else whole_number("rank", rank, 0)
     _streams.reseed(derive_words(seed, "step", rank, step >> 32), step)
-    note_step_reseed()
 
 
 @contextlib.contextmanager

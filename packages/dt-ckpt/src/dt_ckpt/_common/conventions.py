@@ -18,7 +18,6 @@ CHECK_VARIABLE = "DT_CKPT_CHECK"  # is set under dt-ckpt check, whose runs reach
 
 _RESIZING = "__dt_resizing__"
 # These are kept on the sys module, where vendored copies find them too.
-_RESEEDS = "dt_step_reseeds"
 _ANY_WORLD_SIZE = "dt_any_world_size"
 _PREEMPTED = "dt_preempted"
 _RESUMES = "dt_resumes"
@@ -39,17 +38,6 @@ def resizing_policy(value: object) -> Resizing | None:
     """What ``when_resized`` has declared for this object's class."""
     policy: Resizing | None = getattr(type(value), _RESIZING, None)
     return policy
-
-
-def note_step_reseed() -> None:
-    """Record that the loop has seeded the global RNGs from its step, so that a checkpoint need not hold them."""
-    vars(sys)[_RESEEDS] = step_reseeds() + 1
-
-
-def step_reseeds() -> int:
-    """How often this process has called ``note_step_reseed``."""
-    count: int = vars(sys).get(_RESEEDS, 0)
-    return count
 
 
 def note_any_world_size() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import sys
 import threading
@@ -180,6 +181,18 @@ def own_attributes(module: nn.Module) -> dict[str, object]:
     return {name: own[name] for name in sorted(names) if not name.startswith("__composable_api")}
 
 
+def is_modules_own(name: str) -> bool:
+    """Whether every module has an attribute or a method of this name."""
+    return name in _STANDARD_ATTRIBUTES or hasattr(nn.Module, name)
+
+
+def is_optimizers_own(name: str) -> bool:
+    """Whether an attribute of this name is one that every optimizer has: its state, its groups or its hooks."""
+    return name in ("defaults", "state", "param_groups", "_zero_grad_profile_name") or (
+        name.startswith("_optimizer_") and name.endswith("_hooks")
+    )
+
+
 def count_hooks(module: nn.Module) -> int:
     """How many hooks run around the module's forward and backward passes."""
     hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
@@ -192,21 +205,46 @@ def write_count(tensor: Any) -> int:
     return count if type(tensor) is torch.Tensor else count + getattr(tensor, "_local_tensor", tensor)._version
 
 
+def _fsdp_groups(modules: Iterable[Any]) -> list[Any]:
+    """FSDP2's groups of parameters in these modules, without their children's."""
+    fsdp: Any = sys.modules.get(_FSDP2)
+    states = [module._get_fsdp_state() for module in modules if isinstance(module, fsdp.FSDPModule)] if fsdp else []
+    groups = [
+        each._fsdp_param_groups if hasattr(each, "_fsdp_param_groups") else [each._fsdp_param_group] for each in states
+    ]
+    return [group for each in groups for group in each if group is not None]
+
+
+def reshard(modules: Iterable[nn.Module]) -> None:
+    """Have FSDP2 drop the gathered weights that it keeps after a forward pass. A module then holds its shards."""
+    for group in _fsdp_groups(modules):
+        group.reshard()
+
+
+def reshard_owners_of(shards: Iterable[torch.Tensor]) -> None:
+    """``reshard`` for the modules that have these parameters, which do not lead to them."""
+    registry, ids = sys.modules.get("torch.distributed._composable_state"), set(map(id, shards))
+    for group in _fsdp_groups(list(registry._module_state_mapping) if registry else []):
+        if any(id(parameter.sharded_param) in ids for parameter in group.fsdp_params):
+            group.reshard()
+
+
+def datasets_in_workers() -> list[object]:
+    """The datasets that the workers of some ``DataLoader`` are reading. It takes a walk over all objects."""
+    kind = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    iterators = [each for each in gc.get_objects() if type(each) is kind]
+    return [iterator._dataset for iterator in iterators if not getattr(iterator, "_shutdown", True)]
+
+
 def holds_unreduced_gradients(modules: Iterable[Any]) -> bool:
     """Whether FSDP2 has kept gradients back from the parameters, after ``set_requires_gradient_sync(False)``."""
-    fsdp = sys.modules.get(_FSDP2)
-    for module in modules if fsdp else ():
-        if not isinstance(module, fsdp.FSDPModule):  # type: ignore[union-attr]
-            continue
-        state = module._get_fsdp_state()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        for group in filter(None, groups):
-            for parameter in group.fsdp_params:
-                unsharded = getattr(parameter, "_unsharded_param", None)
-                if parameter.unsharded_accumulated_grad is not None or getattr(unsharded, "grad", None) is not None:
-                    return True
-            if getattr(group, "_partial_reduce_output", None) is not None:
+    for group in _fsdp_groups(modules):
+        for parameter in group.fsdp_params:
+            unsharded = getattr(parameter, "_unsharded_param", None)
+            if parameter.unsharded_accumulated_grad is not None or getattr(unsharded, "grad", None) is not None:
                 return True
+        if getattr(group, "_partial_reduce_output", None) is not None:
+            return True
     return False
 
 

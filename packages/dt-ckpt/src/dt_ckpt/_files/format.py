@@ -14,7 +14,7 @@ from .._common.paths import is_url
 from .verify import SKELETON
 from .zip_reader import Archive
 
-VERSION = 2
+VERSION = 3
 PRIVATE = "__dt__"
 MANIFESTS = "manifests"  # the folder by which a mirror is known
 LOCK = ".dt-lock"  # in a run's folder

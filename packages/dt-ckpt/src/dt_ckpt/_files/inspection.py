@@ -18,6 +18,7 @@ from .._common.atomic import atomic_file
 from .._common.errors import truncated_list
 from .format import PRIVATE
 from .packing import unpacked
+from .secrets import without_secrets
 from .trees import KeyPath, dotted, leaves, map_leaves
 
 
@@ -71,6 +72,8 @@ def _users_part(private: dict[str, Any]) -> dict[str, object]:
     part: dict[str, object] = {
         key: private[key] for key in ("version", "metric", "config", "per_rank") if key in private
     }
+    if "config" in part:  # an older checkpoint holds them as they were given
+        part["config"] = without_secrets(part["config"])
     for table in ("attributes", "gradients"):
         rows = {dotted(path[1:]): unpacked(value) for path, value in private.get(table, {}).items()}
         if rows := {name: value for name, value in rows.items() if value is not None or table == "attributes"}:

@@ -13,7 +13,7 @@ import torch
 
 from .safe_unpickle import load_harmless
 from .save import check_saveable
-from .trees import is_sharded
+from .trees import are_all, is_sharded
 
 _PACKED = "__dt_packed__"
 _STOCK_TYPES = {type(None), bool, int, float, str, torch.Tensor, torch.nn.Parameter, torch.dtype, torch.device}
@@ -23,7 +23,7 @@ def _is_stock(value: Any) -> bool:
     if type(value) in (dict, collections.OrderedDict):
         return all(map(_is_stock, value)) and all(map(_is_stock, value.values()))
     if type(value) in (list, tuple):
-        return all(map(_is_stock, value))
+        return are_all(value, _STOCK_TYPES) or all(map(_is_stock, value))
     return type(value) in _STOCK_TYPES or is_sharded(value)
 
 

@@ -17,7 +17,7 @@ from .._common.atomic import atomic_file, start_write_back
 from .._common.paths import local_path
 from . import crcs
 from .safe_unpickle import load_harmless, refusal_reason
-from .trees import SCALARS, KeyPath, children, dotted, holds_only, is_sharded, values_of
+from .trees import SCALARS, KeyPath, children, dotted, holds_only, is_sharded, items_of_tuples, values_of
 
 _WRITE_BACK_BYTES = 8 << 20
 _LARGE_TENSOR_BYTES = 128 << 10
@@ -40,7 +40,7 @@ def save(obj: object, path: str | os.PathLike[str]) -> None:
         dump(obj, file)
 
 
-def check_saveable(obj: object, *, sharded: bool = False, advice: str | None = None) -> None:
+def check_saveable(obj: object, *, sharded: bool = False) -> None:
     """Refuse what could not be read back. Whatever is not plainly safe is written and read, as a trial."""
     doubtful: list[tuple[KeyPath, object]] = []
     seen: dict[int, object] = {}  # holding the objects keeps their ids from being used again
@@ -65,13 +65,13 @@ def check_saveable(obj: object, *, sharded: bool = False, advice: str | None = N
             stack.append((where, vars(node)))
         else:
             doubtful.append((where, node))
-    if doubtful and _trial([value for _, value in doubtful]) is not None:  # one trial for all is much faster
+    if doubtful and try_saving([value for _, value in doubtful]) is not None:  # one trial for all is much faster
         for where, value in doubtful:
-            if error := _trial(value):
+            if error := try_saving(value):
                 fix = "Save its state_dict() instead" if hasattr(value, "state_dict") else "Save plain values instead"
                 raise TypeError(
                     f"Cannot save {dotted(where) or 'the object'!r}: this {type(value).__name__} could not be loaded "
-                    f"safely ({refusal_reason(error)}). {advice or fix}."
+                    f"safely ({refusal_reason(error)}). {fix}."
                 )
 
 
@@ -98,14 +98,17 @@ def _is_plainly_safe(value: object) -> bool:
 
 
 def _are_safe_scalars(values: Collection[Any]) -> bool:
-    """``_is_plainly_safe`` for the values of a long container, without a Python loop where they are of one type."""
+    """``_is_plainly_safe`` for the values of a long container, and for those in its tuples, without a Python loop."""
     kinds = set(map(type, values))
-    if kinds == {int}:
-        return bool(max(map(int.bit_length, values)) < _INT_BITS)
-    return kinds <= SCALARS and (int not in kinds or all(map(_is_plainly_safe, values)))
+    if not kinds - {tuple} <= SCALARS:
+        return False
+    if int in kinds and max(map(int.bit_length, filter(int.__instancecheck__, values))) >= _INT_BITS:
+        return False
+    return tuple not in kinds or all(map(_are_safe_scalars, items_of_tuples(values)))
 
 
-def _trial(value: object) -> Exception | None:
+def try_saving(value: object) -> Exception | None:
+    """Write a value and read it back. Returns the error, if there is one."""
     buffer = io.BytesIO()
     try:
         torch.save(value, buffer)

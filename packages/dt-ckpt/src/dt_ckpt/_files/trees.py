@@ -6,6 +6,7 @@ import argparse
 import collections
 import copy
 import functools
+import itertools
 import types
 from collections.abc import Callable, Collection, Hashable, Iterator, Set
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -48,9 +49,22 @@ def children(node: Any) -> list[tuple[Hashable, object]] | None:
 
 
 def holds_only(node: object, kinds: Set[type] = SCALARS) -> bool:
-    """Whether this is a standard container of such values. It has no Python loop, so walks can skip long ones."""
+    """Whether this is a standard container of such values, and of tuples of them. Walks skip those."""
     values = values_of(node)
-    return values is not None and kinds >= set(map(type, values))
+    return values is not None and are_all(values, kinds)
+
+
+def are_all(values: Collection[object], kinds: Set[type]) -> bool:
+    """Whether the values are of these types, or are tuples of such values. It is far quicker than a loop over them."""
+    others = set(map(type, values)) - kinds
+    return not others or (others == {tuple} and all(are_all(items, kinds) for items in items_of_tuples(values)))
+
+
+def items_of_tuples(values: Collection[Any]) -> Iterator[list[object]]:
+    """What the tuples among these values hold, some thousands of items at a time."""
+    items = itertools.chain.from_iterable(filter(tuple.__instancecheck__, values))
+    while some := list(itertools.islice(items, 16384)):
+        yield some
 
 
 def with_children(node: Any, items: list[tuple[Hashable, object]]) -> Any:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
 from .._common.checks import whole_number
 from .._common.conventions import note_resume, observer
-from .._common.errors import NO_RENAMES, warn_user
+from .._common.errors import NO_RENAMES, say, warn_user
 from .._common.paths import local_path
 from .._common.rank import live_distributed
 from .._files.folder import RunFolder
@@ -20,8 +20,8 @@ from .._files.format import PrivatePart
 from .._files.lookup import Checkpoint
 from .._files.retention import Retention
 from .._files.weights import as_names
-from .._state.plan import Request
-from .._state.rng import GlobalStates
+from .._state import rng
+from .._state.request import Request
 from .._state.tracked import TrackedState
 from .._sync.sync import Sync
 from . import finding, restoring, saving
@@ -41,10 +41,11 @@ class Checkpointer:
         directory: One run's folder. Files with other names are left alone.
         state: Names for all that the loop changes: modules, optimizers and anything else with ``state_dict()``,
             plain objects, random generators, tensors, arrays, and containers of these and of plain values. ``resume``
-            restores them in place. What differs between ranks is noticed, and stored for each.
+            restores them in place. Of their attributes, it restores those that the run has changed, and leaves the
+            others as this program builds them. What differs between ranks is noticed, and stored for each.
         per_rank: More such names, for what is stored for each rank without being compared.
         config: Settings that must not change on resume: a dict, a namespace, a dataclass, an OmegaConf config or
-            a pydantic model.
+            a pydantic model. Text under a key such as ``hf_token`` or ``api_key`` is stored only as a digest.
         keep_last: Keep the newest few. With no ``keep_`` option, all are kept.
         keep_every: Keep the steps that this divides.
         keep_best: Keep the few with the best ``metric``.
@@ -55,7 +56,7 @@ class Checkpointer:
         mirror: A second copy of the run: a path, or a URL that fsspec knows, such as ``s3://bucket/run``. Each save
             is uploaded beside the loop, with the folder's logs and small files. ``resume`` brings them back.
         global_rng: Save and restore the global RNG states of Python, NumPy, torch and the current device. They are
-            left alone in any case for a ``read_only`` job, and for a loop that calls ``dt_rand.seed_step``.
+            left alone in any case for a ``read_only`` job.
 
     >>> import tempfile
     >>> progress = {"tokens": 7}
@@ -84,7 +85,7 @@ class Checkpointer:
         global_rng: bool = True,
     ) -> None:
         self._tracked = TrackedState(state, {} if per_rank is None else per_rank)
-        self._rng = GlobalStates(is_on=global_rng and not read_only)
+        self._has_global_rng = global_rng and not read_only
         self._config = Config(config)
         retention = Retention(keep_last, keep_every, keep_best, best_mode)
         folder = RunFolder(Path(local_path(directory)).absolute())
@@ -136,9 +137,9 @@ class Checkpointer:
             allow_missing: Names that the checkpoint may lack, such as ``"ema"`` or ``"nets.critic"``, or may hold only
                 for another world size. They then keep their fresh value.
             allow_unexpected: Names that the checkpoint may hold although the program no longer has them.
-            keep_settings: Optimizers and torch schedulers that continue with the settings that this program built them
-                with. The moments are restored, and a scheduler is stepped to where it was. Naming an optimizer or one
-                of its schedulers counts for them all.
+            keep_settings: Names whose edited values stand although the checkpoint holds others, such as
+                ``"ema.decay"`` or ``"optimizer"``. An optimizer's moments are still restored, and its schedulers are
+                stepped to where they were. It also takes an attribute that dt cannot store, and leaves that as built.
 
         Raises:
             CorruptCheckpointError: There are checkpoints, and none is valid.
@@ -162,7 +163,7 @@ class Checkpointer:
             self._background.finish()
             if run.mirroring is not None and is_writer:
                 run.mirroring.wait(sync)
-            self._tracked.begin_resume(request.keep_settings)
+            self._tracked.begin_resume(request)
             if is_writer:
                 run.folder.claim()
             if not run.folder.can_rename_folders and self._tracked.collect().is_sharded:
@@ -174,11 +175,10 @@ class Checkpointer:
             if loaded is None and self._read_only:
                 raise _nothing_to_read(run)
 
-            # 3. Check that it fits. No rank changes anything until all have.
+            # 3. Match it to the objects, and check that it fits. No rank changes anything until all have.
             restore = restoring.NEW_RUN
             if loaded is not None:
-                with sync.all_or_none(), sync.at_work():
-                    restore = restoring.plan(loaded, self._tracked, self._config, request, sync)
+                restore = restoring.plan(loaded, self._tracked, self._config, request, sync)
 
             # 4. Restore. The mirror is claimed only now, so that a job which cannot resume fences off no live one.
             with sync.all_or_none(), sync.at_work():
@@ -186,9 +186,10 @@ class Checkpointer:
                     run.mirroring.take_over(-1 if loaded is None else restore.step, sync)
                 if sync.index == 0 and run.mirroring is not None:
                     run.mirroring.fetch_best(restore.step)
-                for each in restore.steps:
-                    each.run()
-                self._rng.restore(restore.rng, restore.step)  # last, since loading an object may draw
+                for write in restore.writes:
+                    write.run()
+                if self._has_global_rng:
+                    rng.restore(restore.rng)  # last, since loading an object may draw
 
         if is_writer:
             note_resume(run.folder.path, run.continue_from(loaded and loaded.checkpoint))
@@ -214,13 +215,13 @@ class Checkpointer:
             step = whole_number("step", step, 0)
             private = PrivatePart(metric=_as_float(metric), config=self._config.values)
             state = self._tracked.collect()
-            rng = self._rng.capture(step)
+            rng_states = rng.capture() if self._has_global_rng else None
             with sync.at_work():
                 captured = saving.capture(step, state, self._snapshots, sync)
             reports.sent = captured.report()
 
         # 2. Send what differs between the ranks to rank 0, which checks that the folder takes this step.
-        job = saving.prepare(self._run, captured, reports.received, rng, private, sync)
+        job = saving.prepare(self._run, captured, reports.received, rng_states, private, sync)
 
         # 3. Write, commit and prune.
         write = functools.partial(saving.write_and_commit, self._run, job, sync.for_a_thread(), sync)
@@ -295,7 +296,7 @@ def _nothing_to_read(run: Run) -> FileNotFoundError:
 
 def _report(restore: restoring.Restore, checkpoint: Checkpoint, run: Run) -> None:
     for line in restore.notes:
-        print(line, file=sys.stderr)
+        say(line)
     for text in restore.warnings:
         warn_user(text)
     if restore.has_nan:

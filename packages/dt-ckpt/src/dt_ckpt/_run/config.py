@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from .._files.format import PrivatePart
+from .._files.secrets import without_secrets
 from .._files.trees import NAMESPACES
-from .._state.edits import Change
 
 
 class Config:
@@ -21,13 +21,13 @@ class Config:
     """
 
     def __init__(self, config: object) -> None:
-        self.values = None if config is None else flatten(config)
-        self._as_first_stored = None if config is None else flatten(config, models_as_text=True)
+        self.values = None if config is None else without_secrets(flatten(config))
+        self._as_first_stored = None if config is None else without_secrets(flatten(config, models_as_text=True))
 
-    def changes_since(self, private: PrivatePart, allowed: Iterable[str], *, is_checked: bool) -> list[Change]:
-        """The changes that are allowed. Others raise if ``is_checked``; a rank but 0 may have its own values."""
+    def changes_since(self, private: PrivatePart, allowed: Iterable[str], *, is_checked: bool) -> list[str]:
+        """The changed keys that are allowed. Others raise if ``is_checked``; a rank but 0 may have its own values."""
         given = self.values if "layout" in private else self._as_first_stored
-        return _compare(private["config"], given, allowed, is_checked)
+        return _compare(without_secrets(private["config"]), given, allowed, is_checked)
 
 
 def _as_mapping(value: Any) -> Mapping[Any, object] | None:
@@ -105,7 +105,7 @@ def _plain(name: str, value: object, models_as_text: bool) -> object:
 
 def _compare(
     stored: Mapping[str, object] | None, given: Mapping[str, object] | None, allowed: Iterable[str], is_checked: bool
-) -> list[Change]:
+) -> list[str]:
     """An allowed key covers those nested under it."""
     if stored is None or given is None:
         return []
@@ -119,10 +119,10 @@ def _compare(
             continue
         if key in stored and key in given and stored[key] == given[key]:  # 1 and 1.0
             continue
-        if not f"{key}.".startswith(allowed_prefixes):
+        if f"{key}.".startswith(allowed_prefixes):
+            allowed_changes.append(key)
+        else:
             changes[key] = f"  {key}: was {was[:200]}, is {now[:200]}"
-        elif key in stored and key in given:
-            allowed_changes.append(Change(key, stored[key], given[key]))
     if changes and is_checked:
         advice = f"Change it back, use a new folder, or pass resume(allow_changed={list(changes)})."
         raise ValueError("\n".join(["the config has changed.", *changes.values(), advice]))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._common.torch_internals import make_dtensor_rng
 from .._files.format import VERSION, PrivatePart, private_part
 from .._files.packing import unpacked
 from .._files.unread import Unread
-from .._state import legacy, ranks, resizing
-from .._state.plan import Request, Step
+from .._state import ranks, resizing
+from .._state.nodes import Write
+from .._state.request import Request
 from .._state.rng import Continuation, for_rank
 from .._state.saved import Layout, SavedState
 from .._state.tracked import RESERVED, TrackedState
@@ -24,14 +27,14 @@ class Restore(NamedTuple):
     """What a rank is to do and to say, once all ranks have found that the checkpoint fits."""
 
     step: int
-    steps: list[Step]
-    rng: Continuation | None  # None if the checkpoint is from before global RNG states were saved
+    writes: list[Write]
+    rng: Continuation
     has_nan: bool
     warnings: list[str]
     notes: list[str]  # lines for the log
 
 
-NEW_RUN = Restore(step=0, steps=[], rng=None, has_nan=False, warnings=[], notes=[])
+NEW_RUN = Restore(step=0, writes=[], rng={}, has_nan=False, warnings=[], notes=[])
 
 
 class _OwnState(NamedTuple):
@@ -41,45 +44,69 @@ class _OwnState(NamedTuple):
 
 
 def plan(loaded: Loaded, tracked: TrackedState, config: Config, request: Request, sync: Sync) -> Restore:
-    """Raises ``ValueError`` if the checkpoint does not fit the objects or the config."""
-    try:
+    """All ranks must call. Raises ``ValueError`` on all if the checkpoint does not fit the objects or the config."""
+    with sync.all_or_none() as alike, sync.at_work(), _explaining(loaded):
         private = private_part(loaded.content, loaded.checkpoint.step)
-        changes = config.changes_since(private, request.allow_changed, is_checked=sync.index == 0)
+        changed_config = config.changes_since(private, request.allow_changed, is_checked=sync.index == 0)
         is_resized = len(private["per_rank"]) != sync.size
         own = _own_state(loaded, private, 0 if is_resized else sync.index, tracked)
+        alike.sent = resizing.built_the_same(own.saved, tracked.program) if is_resized and sync.index == 0 else []
+    with sync.all_or_none(), sync.at_work(), _explaining(loaded):
         resized = resizing.Resized([], [])
         if is_resized:
             patches = [unpacked(patch) for patch in private.get("differences", [None] * len(private["per_rank"]))]
-            resized = resizing.resize(own.saved, patches, tracked.built, request.allow_missing)
-        state_plan = tracked.plan_restore(own.saved, own.unread, request, changes, resized.kept_fresh)
-    except ValueError as error:
-        raise ValueError(f"Cannot resume from {loaded.checkpoint.path}: {error}") from None
-    saved_in, saved_states = private.get("surroundings", {}), private.get("rng")
-    if saved_states and is_resized and surroundings.allows_any_world_size(saved_in):
-        saved_states = saved_states[:1] * sync.size
-    states = for_rank(saved_states, sync.index, sync.size) if saved_states else None
-    notes = []
+            resized = resizing.resize(own.saved, patches, tracked.program, alike.received[0], request.allow_missing)
+        writes = tracked.plan_restore(own.saved, own.unread, request, resized.kept_fresh)
+        saved_in, saved_states = private.get("surroundings", {}), private.get("rng")
+        if saved_states and is_resized and surroundings.allows_any_world_size(saved_in):
+            saved_states = saved_states[:1] * sync.size
+        states = for_rank(saved_states, sync.index, sync.size) if saved_states else {}
+
+    notes = [write.note for write in writes if write.note]
     if not request.is_read_only and (line := surroundings.compare(saved_in, sync.size)):
         notes.append(line)
     if resized.dropped:
+        notes.append(f"at this world size, {', '.join(resized.dropped)} start afresh, as allow_missing permits.")
+    if changed_config and own.saved.layout.digests is None:
         notes.append(
-            f"dt-ckpt: at this world size, {', '.join(resized.dropped)} start afresh, as allow_missing permits."
+            f"this checkpoint is too old to tell which values come from {', '.join(changed_config)}, so all of them "
+            "are restored. To keep one as this program builds it, name it in resume(keep_settings=[...])."
         )
     if (device_type := private.get("dtensor_rng")) and sync.group is not None and not request.is_read_only:
-        state_plan.steps.append(Step(None, functools.partial(make_dtensor_rng, device_type)))
-    warnings = state_plan.warnings + ([] if state_plan.is_evaluator else own.warnings)
-    return Restore(loaded.checkpoint.step, state_plan.steps, states, private.get("has_nan", False), warnings, notes)
+        writes.append(Write(functools.partial(make_dtensor_rng, device_type)))
+    warnings = [write.warning for write in writes if write.warning]
+    warnings += [] if tracked.is_evaluator(request) else own.warnings
+    return Restore(loaded.checkpoint.step, writes, states, private.get("has_nan", False), warnings, notes)
+
+
+@contextlib.contextmanager
+def _explaining(loaded: Loaded) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Cannot resume from {loaded.checkpoint.path}: {error}") from None
+    except (TypeError, LookupError, AttributeError, OverflowError, RuntimeError) as error:
+        raise ValueError(
+            f"Cannot resume from {loaded.checkpoint.path}: its content could not be matched to the state ({error!r}), "
+            "and nothing was changed. If the file was edited, resume from another step."
+        ) from error
 
 
 def _own_state(loaded: Loaded, private: PrivatePart, rank: int, tracked: TrackedState) -> _OwnState:
     """What that rank has saved, in today's format."""
     state: dict[str, Any] = {name: entry for name, entry in loaded.content.items() if name not in RESERVED}
-    saved = SavedState(state, private["per_rank"][rank])
+    own = _OwnState(SavedState(state, private["per_rank"][rank]), loaded.unread, [])
+    if private["version"] == 1:
+        from .._upgrade import version1
+
+        own = _OwnState(own.saved, *version1.convert(own.saved, private, rank, loaded.unread, tracked.program))
+    else:
+        own.saved.attributes = {path: unpacked(value) for path, value in private["attributes"].items()}
+        own.saved.gradients, own.saved.layout = private["gradients"], Layout(**unpacked(private["layout"]))
+        if patch := unpacked(private["differences"][rank]):
+            own = own._replace(saved=ranks.patched(own.saved, patch))
     if private["version"] < VERSION:
-        converted = legacy.convert(saved, private, rank, loaded.unread, tracked.built)
-        return _OwnState(saved, converted.unread, converted.warnings)
-    saved.attributes = {path: unpacked(value) for path, value in private["attributes"].items()}
-    saved.gradients, saved.layout = private["gradients"], Layout(**unpacked(private["layout"]))
-    if patch := unpacked(private["differences"][rank]):
-        saved = ranks.patched(saved, patch)
-    return _OwnState(saved, loaded.unread, [])
+        from .._upgrade import version2
+
+        version2.convert(own.saved)
+    return own

@@ -39,4 +39,4 @@ def compare(saved: Mapping[str, str], world_size: int) -> str | None:
     changes = [f"{name} {was} -> {now[name]}" for name, was in saved.items() if was not in (now.get(name, was), _ANY)]
     if not changes:
         return None
-    return f"dt-ckpt: the environment has changed ({', '.join(changes)}), so the run may differ from an unbroken one."
+    return f"the environment has changed ({', '.join(changes)}), so the run may differ from an unbroken one."

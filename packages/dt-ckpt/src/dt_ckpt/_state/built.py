@@ -1,88 +1,65 @@
-"""What the program had built when the run began. A save compares the live objects with it."""
+"""What the program had built when the run began."""
 
 from __future__ import annotations
 
-import dataclasses
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._files.trees import KeyPath
-from .saved import ABSENT, Record, View
+from . import memory
+from .nodes import Built, Node, Role
+from .saved import ABSENT, STATEFUL
 
 
-class BuiltLayer(NamedTuple):
-    """One module, without its children."""
-
-    module: weakref.ref[Any]
-    class_name: str
-    training: bool
-    hooks: int
-    parameters: frozenset[str]
-    buffers: list[str]  # the persistent ones that are not None
-    attributes: dict[str, object]  # the values of the constants; ABSENT for the others, which have a BuiltAttribute
-
-
-class BuiltAttribute(NamedTuple):
-    """A module's attribute that can change in place."""
-
-    digest: object
-    copy: object  # of its stored form, for a rollback; ABSENT if it is too large to keep
-    records: dict[KeyPath, Record]
-
-
-@dataclasses.dataclass
-class Built:
-    """Tables by key path. The objects are held weakly where Python allows, so what the run replaces is freed.
+class Program:
+    """The built values, from a walk that has asked for no state dict. To ask can start a loader's workers.
 
     Attributes:
-        descriptions: Enough about each object to tell whether another program builds the same.
-        listed: Those descriptions that every checkpoint holds: all but what is inside modules.
-        stateful: The paths of the objects that have a state dict.
-        layers: For each module, its layers by the prefix of their keys.
-        attributes: The modules' attributes.
-        attribute_names: Those of each plain object.
-        requires_grad: Each tensor's flag.
-        views: The tensors and arrays that lie within another.
+        root: Holds the sections.
+        values: All of them, each after its holder.
+        stateful: Those that have a state dict.
     """
 
-    descriptions: dict[KeyPath, str] = dataclasses.field(default_factory=dict)
-    listed: dict[KeyPath, str] = dataclasses.field(default_factory=dict)
-    stateful: set[KeyPath] = dataclasses.field(default_factory=set)
-    layers: dict[KeyPath, dict[str, BuiltLayer]] = dataclasses.field(default_factory=dict)
-    attributes: dict[KeyPath, BuiltAttribute] = dataclasses.field(default_factory=dict)
-    attribute_names: dict[KeyPath, list[str]] = dataclasses.field(default_factory=dict)
-    requires_grad: dict[KeyPath, bool] = dataclasses.field(default_factory=dict)
-    views: dict[KeyPath, View] = dataclasses.field(default_factory=dict)
-    _references: dict[KeyPath, Callable[[], object]] = dataclasses.field(default_factory=dict)
-    _first_paths: dict[int, KeyPath] = dataclasses.field(default_factory=dict)
+    def __init__(self, nodes: list[Node]) -> None:
+        built: dict[Node | None, Built] = {}
+        self._by_id: dict[int, Built] = {}
+        self.values: list[Built] = []
+        for node in nodes:
+            holder = built.get(node.holder)
+            if node.first is None:
+                built[node] = self._add(node, holder)
+            else:
+                built[node] = built[node.first]
+                built[node].is_data |= node.role is Role.DATA and node.first.role is Role.ATTRIBUTE
+            if holder is not None:
+                holder.children[node.key] = built[node]
+        self.root = self.values[0]
+        self.stateful = [each for each in self.values if each.handler.kind == STATEFUL]
+        arrays = [each for each in self.values if issubclass(each.cls, memory.Array)]
+        for (number,), view in memory.find_views({(number,): each.value for number, each in enumerate(arrays)}).items():
+            arrays[number].memory_owner = arrays[view["owner"][0]]  # type: ignore[call-overload]
 
-    def add(self, path: KeyPath, value: object) -> None:
-        """Make ``path`` an origin of ``value``."""
-        try:
-            self._references[path] = weakref.ref(value)
-        except TypeError:
-            self._references[path] = lambda: value
-        if self.at(self._first_paths.get(id(value))) is not value:
-            self._first_paths[id(value)] = path
+    def _add(self, node: Node, holder: Built | None) -> Built:
+        handler, value = node.handler, node.value
+        reference, description = handler.reference(value), handler.describe(value)
+        built = Built(holder, node.key, reference, type(value), handler, description, dict(node.children))
+        handler.remember(node, built)
+        self.values.append(built)
+        self._by_id.setdefault(id(value), built)
+        return built
 
-    def at(self, path: KeyPath | None) -> Any:
-        """The object that was built at a path. ABSENT if there was none, or if it has been freed."""
-        reference = self._references.get(path or ())
-        value = None if reference is None else reference()
-        return ABSENT if value is None else value
+    def find(self, value: object) -> Built | None:
+        """The built value for a live object. None if the run has made it."""
+        built = self._by_id.get(id(value))
+        return built if built is not None and built.value is value else None  # a freed object may have had this id
 
-    def origin_of(self, value: object, path: KeyPath) -> KeyPath | None:
-        """Where an object stood when the run began; ``path`` itself if it stood there. None if the run has made it."""
-        first = self._first_paths.get(id(value))
-        if first is None:
-            return None
-        if self.at(path) is value:
-            return path
-        return first if self.at(first) is value else None  # otherwise a freed object has had this id
+    def at(self, path: KeyPath) -> Built | None:
+        """What was built at the end of any path, be it the first to that object or not."""
+        built: object = self.root
+        for key in path:
+            built = built.children.get(key) if isinstance(built, Built) else None
+        return built if isinstance(built, Built) else None
 
-    def objects(self) -> Iterator[tuple[KeyPath, Any]]:
-        """Each built object that is still alive, with its path."""
-        for path, reference in self._references.items():
-            if (value := reference()) is not None:
-                yield path, value
+    def value_at(self, path: KeyPath) -> Any:
+        """The object that was built at a path, or ABSENT."""
+        built = self.at(path)
+        return ABSENT if built is None else built.value

@@ -1,227 +1,220 @@
-"""Walks over the live objects and has each one's handler turn it into values that can be stored."""
+"""Compares each node with its baseline, and stores the difference. This serves all kinds of values alike."""
 
 from __future__ import annotations
 
 import collections
-import copy
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
-from .._files.trees import SCALARS, KeyPath, dotted, map_leaves
-from .built import Built, BuiltAttribute
-from .digests import digest_tree, size_of
-from .saved import ABSENT, ATTRIBUTES, STATEFUL, Record, SavedState, is_entry
-from .steps import StepWatcher
-
-T = TypeVar("T")
-
-DEEPEST = 100  # levels of nesting; pickle itself gives out at a few hundred
-_LARGEST_COPY = 4 << 20  # bytes of a module's attribute that are kept for a rollback
-
-
-class TooDeepError(ValueError):
-    """The state is nested more than ``DEEPEST`` deep."""
+from .._files.trees import KeyPath
+from .built import Program
+from .constants import is_same
+from .handlers.functions import FUNCTIONS
+from .handlers.modules import needs_a_record
+from .handlers.opaque import is_left_alone
+from .handlers.resources import RESOURCES
+from .nodes import Built, Node, Role
+from .saved import ABSENT, ATTRIBUTES, DICT, ENUM, OPAQUE, RESOURCE, STATEFUL, TENSOR, Record, SavedState
+from .walk import refuse_if_too_deep
 
 
-class Collects(Protocol):
-    """The part of a handler that a ``Collector`` uses."""
-
-    kind: str
-    has_identity: bool
-
-    def describe(self, value: Any) -> str: ...
-
-    def collect(self, value: Any, path: KeyPath, record: Record, collector: Collector) -> object: ...
-
-
-class _Attribute(NamedTuple):
-    value: object
-    path: KeyPath
-    built_path: KeyPath  # it differs from the path if the run has moved the module
-
-
-class Collector:
-    """One walk. A *survey* fills ``built`` as the run begins; the walk of a save compares the objects with that.
-
-    An object is stored at the first path that leads to it, and is an alias at the others. So state may contain itself.
+class Collection:
+    """What one save stores.
 
     Attributes:
-        tolerated: The exceptions from a ``state_dict()`` that leave its object out, and do not end the walk.
-        saved: The result. It shares memory, and containers of scalars, with the live objects.
-        stateful: The objects that have a state dict.
-        arrays: The tensors and arrays that dt restores itself, modules' included.
-        inner_arrays: Those within other objects' state dicts.
-        parents: The kinds of the values that the walk is inside of, the current one included.
+        saved: The result. It shares memory, and containers of constants, with the live objects.
+        whole: The nodes that are stored whole, by path, and all weights.
     """
 
-    def __init__(
-        self,
-        handler_for: Callable[[object], Collects],
-        built: Built,
-        steps: StepWatcher,
-        *,
-        is_survey: bool = False,
-        tolerated: tuple[type[Exception], ...] = (),
-    ) -> None:
-        self.built = built
-        self.steps = steps
-        self.is_survey = is_survey
-        self.tolerated = tolerated
+    def __init__(self, nodes: list[Node], program: Program, keep_settings: list[str]) -> None:
         self.saved = SavedState()
-        self.stateful: dict[KeyPath, Any] = {}
-        self.arrays: dict[KeyPath, Any] = {}
-        self.inner_arrays: dict[KeyPath, Any] = {}
-        self.parents: list[str] = []
-        self._handler_for = handler_for
-        self._first_paths: dict[int, KeyPath] = {}
-        self._alive: list[object] = []  # so that no id is used twice
-        self._attributes: collections.deque[_Attribute] = collections.deque()
+        self.whole: dict[KeyPath, Node] = {}
+        self._stored: dict[Node, object] = {}
+        self._changed_keys: dict[Node, set[Hashable]] = {}
+        self._removed_keys: dict[Node, list[Hashable]] = {}
+        self._has_new_content: set[Node] = set()
+        mapped = {built.mapping for built in program.values}
+        nodes[0].baseline = program.root
+        for node in nodes[1:]:
+            _find_baseline(node, program)
+            if (
+                node.handler.kind == OPAQUE
+                and not node.handler.is_stored_whole(node)
+                and is_left_alone(node.path, keep_settings)
+            ):
+                node.handler = RESOURCES
+            elif node.mapping not in mapped and _is_data_that_the_run_has_opened(node):
+                node.handler = FUNCTIONS
+        for node in nodes:
+            node.is_changed = node.first is None and self._has_changed_itself(node)
+        _mark_holders_as_changed(nodes)
+        for section, node in nodes[0].children.items():
+            self.saved.entries(section).update(self._store_children(node, (section,), (section,), is_whole=True))
 
-    def collect(self, sections: Mapping[str, Mapping[str, object]]) -> SavedState:
-        """Walk over the entries, and then over the modules' attributes, which often refer to other entries."""
-        for section, entries in sections.items():
-            for name, value in entries.items():
-                self.saved.entries(section)[name] = self.visit(value, (section, name))
-        self._collect_attributes()
-        return self.saved
+    # 1. Comparing
 
-    def visit(self, value: Any, path: KeyPath) -> Any:
-        """The form in which a value is stored."""
-        if type(value) in SCALARS:
-            return value
-        if len(path) > DEEPEST:
-            raise TooDeepError(
-                f"Cannot save {dotted(path[1:6])}...: it is nested more than {DEEPEST} deep. Use a flat list instead."
-            )
-        handler = self._handler_for(value)
-        record = Record()
-        # What is in a state dict is a copy, or is loaded by its owner, so it has no identity that dt could keep.
-        if STATEFUL not in self.parents or handler.kind == STATEFUL:
-            if self.is_survey:
-                self.note_built(value, path, handler.describe(value), is_listed=ATTRIBUTES not in path)
-            elif STATEFUL not in self.parents:
-                self._adopt(value, path, handler)
-            if handler.has_identity and (first := self._identify(value, path, record)) is not None:
-                self.saved.layout.records[path] = record
-                return self._alias_value(value, path, first)
-        self.parents.append(handler.kind)
-        try:
-            stored = handler.collect(value, path, record, self)
-        finally:
-            self.parents.pop()
+    def _has_changed_itself(self, node: Node) -> bool:
+        handler, baseline = node.handler, node.baseline
+        if handler.kind == RESOURCE:
+            return False
+        if baseline is None:
+            return True
+        if baseline.handler is not handler or handler.has_changed(node, baseline):
+            self._has_new_content.add(node)
+        if node.children or baseline.children:
+            self._compare_children(node, baseline.children)
+        is_new = node.has_identity and node.origin is None
+        differs = node in self._has_new_content or node in self._changed_keys or node in self._removed_keys
+        return is_new or differs or handler.is_stored_whole(node)
+
+    def _compare_children(self, node: Node, before: Mapping[Hashable, object]) -> None:
+        changed = set()
+        for key, child in node.children.items():
+            if type(child) is Node:
+                is_as_built = child.is_in_place or (node.handler.is_keyed and child.handler.kind == RESOURCE)
+            else:
+                is_as_built = is_same(child, before.get(key, ABSENT))
+            if not is_as_built:
+                changed.add(key)
+        removed = [key for key in before if key not in node.children and not _is_resource(before[key])]
+        if node.handler.kind == DICT:
+            inserted_again = _out_of_order(node.children, before)
+            changed.update(inserted_again)
+            removed += inserted_again
+        if changed:
+            self._changed_keys[node] = changed
+        if removed:
+            self._removed_keys[node] = removed
+
+    def _can_store_only_changes(self, node: Node) -> bool:
+        if node.baseline is None or node in self._has_new_content or node.handler.kind == ENUM:
+            return False
+        has_same_items = node not in self._changed_keys and node not in self._removed_keys
+        return (node.handler.is_keyed or has_same_items) and not node.handler.is_stored_whole(node)
+
+    # 2. Storing
+
+    def _store(self, node: Node, path: KeyPath) -> Any:
+        """The stored form of a node. Its record is added to the layout."""
+        if node in self._stored:
+            return self._stored[node]
+        self._stored[node] = None  # for an alias within it
+        refuse_if_too_deep(node)
+        layout, record, anchor = self.saved.layout, Record(), _anchor_of(node)
+        if node.role is Role.WEIGHT:
+            record["kind"] = TENSOR
+        if node.origin is not None:
+            record["origin"] = anchor
+            layout.built[anchor] = node.origin.description
+        if node.replaces is not None and node.holder is not None:
+            layout.built[(*_anchor_of(node.holder), node.key)] = node.replaces.description
+        if node in self._removed_keys and (node.handler.is_keyed or node.handler.kind == STATEFUL):
+            record["removed"] = self._removed_keys[node]
+        if node.first is not None and node.first.is_changed:
+            record["alias_of"] = node.first.path
+            stored = self._alias_value(node.first, path)
+        elif node.first is not None or self._can_store_only_changes(node):
+            record["kind"], record["changes_only"] = node.handler.kind, True
+            stored = self._store_children(node, path, anchor, is_whole=False) or None
+        else:
+            stored = node.handler.store(node, self._store_children(node, path, anchor, is_whole=True), record)
+            self.whole[path] = node
         if record:
-            self.saved.layout.records[path] = record
+            layout.records[path] = record
+        self._stored[node] = stored
         return stored
 
-    def visit_all(self, items: Iterable[tuple[Hashable, object]], path: KeyPath) -> list[tuple[Hashable, object]]:
-        """The stored form of a value's children, with their keys."""
-        return [(key, value if type(value) in SCALARS else self.visit(value, (*path, key))) for key, value in items]
+    def _store_children(self, node: Node, path: KeyPath, anchor: KeyPath, *, is_whole: bool) -> dict[Any, Any]:
+        if is_whole and node.baseline is not None and node.handler.kind != STATEFUL:
+            before = {key: built for key, built in node.baseline.children.items() if isinstance(built, Built)}
+            self.saved.layout.built.update({(*anchor, key): built.description for key, built in before.items()})
+        changed, stored = self._changed_keys.get(node, ()), {}
+        for key, child in node.children.items():
+            if type(child) is not Node:
+                if is_whole or key in changed:
+                    stored[key] = child
+            elif child.role is Role.WEIGHT and not needs_a_record(child):
+                self.whole[(*path, key)] = child
+            elif key == ATTRIBUTES:
+                self._store_attributes(child, (*path, key), (*anchor, key))
+            elif is_whole or key in changed or child.is_changed:
+                stored[key] = self._store(child, (*path, key))
+        return stored
 
-    def visit_apart(self, value: object, path: KeyPath) -> Any:
-        """``visit`` for a part of a module that dt restores itself, so that it does not count as in a state dict."""
-        parents, self.parents = self.parents, []
-        try:
-            return self.visit(value, path)
-        finally:
-            self.parents = parents
+    def _store_attributes(self, node: Node, path: KeyPath, anchor: KeyPath) -> None:
+        """They go into a table, so that a state dict or a list stays what other readers of the file expect."""
+        if node.is_changed:
+            stored = self._store_children(node, path, anchor, is_whole=node.baseline is None)
+            self.saved.attributes.update({(*path, name): value for name, value in stored.items()})
+        if node in self._removed_keys:
+            self.saved.layout.records[path] = Record(removed=self._removed_keys[node])
 
-    def note_built(self, value: object, path: KeyPath, description: str, *, is_listed: bool) -> None:
-        """In a survey: record that the program has built this."""
-        self.built.add(path, value)
-        self.built.descriptions[path] = description
-        if is_listed:
-            self.built.listed[path] = description
-
-    def claim(self, value: object, path: KeyPath) -> KeyPath:
-        """The first path at which the walk has met this object."""
-        self._alive.append(value)
-        return self._first_paths.setdefault(id(value), path)
-
-    def _adopt(self, value: object, path: KeyPath, handler: Collects) -> None:
-        """Let a new entry count as built, and also a new object that a resume could not build and hand to its users.
-
-        That is only done where no other object was built, or where that one has been freed: every name for it has
-        then been bound to the new one, so the loop expects to find the saved content in it.
-        """
-        is_irreplaceable = handler.kind == STATEFUL or isinstance(value, nn.Parameter)
-        if not (is_irreplaceable or is_entry(path)) or self.built.at(path) is not ABSENT:
-            return
-        description = self.built.descriptions.get(path)
-        is_alike = description is None or (is_irreplaceable and description == handler.describe(value))
-        if is_alike and self.built.origin_of(value, path) is None:
-            self.built.add(path, value)
-
-    def _identify(self, value: object, path: KeyPath, record: Record) -> KeyPath | None:
-        """Record the object's origin. If the walk has met it before, returns where."""
-        if origin := self.built.origin_of(value, path):
-            record["origin"] = origin
-        first = self.claim(value, path)
-        if first == path:
-            return None
-        record["alias_of"] = first
-        return first
-
-    def _alias_value(self, value: object, path: KeyPath, first: KeyPath) -> object:
+    def _alias_value(self, first: Node, path: KeyPath) -> object:
         """Readers of the file find a tensor or a state dict under each of its names. ``torch.save`` stores it once."""
         if ATTRIBUTES in path:
             return None
-        if isinstance(value, Tensor):
-            return value
-        return self.saved.value_at(first) if first in self.stateful else None
+        if isinstance(first.value, Tensor):
+            return first.value
+        return self._store(first, first.path) if first.handler.kind == STATEFUL else None
 
-    def add_attribute(self, value: object, path: KeyPath, built_path: KeyPath) -> None:
-        """Have a module's attribute stored, unless it turns out to be as it was built."""
-        self._attributes.append(_Attribute(value, path, built_path))
 
-    def _collect_attributes(self) -> None:
-        pending, self._attributes = self._attributes, collections.deque()
-        for attribute in pending:
-            self._collect_attribute(attribute)
-
-    def _collect_attribute(self, attribute: _Attribute) -> None:
-        value, path, built_path = attribute
-        saved, records = self.saved, self.saved.layout.records
-        tables: list[dict[KeyPath, Any]] = [records, saved.attributes, saved.layout.built, self.inner_arrays]
-        sizes = [len(table) for table in tables]
-        records_before, attributes_before = len(records), len(saved.attributes)
-        try:
-            stored = self.visit_apart(value, path)
-            is_unchanged = self._compare(stored, built_path, _newest(records, records_before))
-        except TooDeepError:  # a graph of some library's, as likely as not, and the user has not listed it
-            stored, is_unchanged = None, True
-        self._collect_attributes()  # of the modules within this one
-        if is_unchanged and len(saved.attributes) == attributes_before:
-            for table, size in zip(tables, sizes, strict=True):
-                for key in _newest(table, size):
-                    del table[key]
+def _find_baseline(node: Node, program: Program) -> None:
+    handler, value, holder = node.handler, node.value, node.holder and node.holder.baseline
+    before = holder.children.get(node.key) if holder else None
+    if isinstance(before, Built):
+        node.replaces = before
+        if before.value is value and node.role is not Role.STATE_DICT:
+            node.origin = node.baseline = before
             return
-        saved.attributes[path] = stored
-        if built := self.built.attributes.get(built_path):
-            saved.layout.built |= {
-                at: self.built.descriptions[at] for at in built.records.keys() & self.built.descriptions
-            }
-
-    def _compare(self, stored: object, built_path: KeyPath, records: dict[KeyPath, Record]) -> bool:
-        """Whether an attribute is as it was built. A survey records how that is."""
-        identities = [(record.get("origin"), record.get("class_name")) for record in records.values()]
-        digest = digest_tree(stored), identities
-        if self.is_survey:
-            kept = map_leaves(stored, copy_leaf) if size_of(stored) <= _LARGEST_COPY else ABSENT
-            self.built.attributes[built_path] = BuiltAttribute(digest, kept, records)
-        built = self.built.attributes.get(built_path)
-        return built is not None and built.digest == digest
+    if node.role is not Role.STATE_DICT or handler.kind == STATEFUL:
+        node.origin = node.baseline = program.find(value)
+    if node.origin is not None or not isinstance(before, Built) or before.cls is not type(value):
+        return
+    if before.description == handler.describe(value):
+        node.baseline = before
+        # Nothing refers to the old one any more, so each of the loop's names for it now means this one.
+        if before.value is ABSENT and (handler.kind == STATEFUL or isinstance(value, nn.Parameter)):
+            node.origin = before
+    elif node.role is Role.WEIGHT and isinstance(value, nn.Parameter) and node.holder and node.holder.origin:
+        node.origin = node.baseline = before  # the optimizer will hold the parameter that the program builds
 
 
-def _newest(table: dict[KeyPath, T], size_before: int) -> dict[KeyPath, T]:
-    """The rows that have been added since the table had that size."""
-    return dict(itertools.islice(reversed(table.items()), len(table) - size_before))
+def _is_data_that_the_run_has_opened(node: Node) -> bool:
+    """Like a function, it is for the program to make again."""
+    if node.mapping is None or node.mapping.is_copy_on_write or node.role is Role.WEIGHT:
+        return False
+    return node.role is Role.DATA or not node.mapping.is_writable
 
 
-def copy_leaf(path: KeyPath, value: object) -> object:
-    """A copy on the CPU, for ``map_leaves``."""
-    if isinstance(value, Tensor):
-        return value if value.is_meta else value.detach().to("cpu", copy=True)
-    return copy.deepcopy(value)
+def _is_resource(built: object) -> bool:
+    return isinstance(built, Built) and built.handler.kind == RESOURCE
+
+
+def _out_of_order(now: Mapping[Hashable, object], before: Mapping[Hashable, object]) -> list[Hashable]:
+    """The keys that a dict would have to lose and get again, to come into its present order."""
+    keys, remaining = list(now), iter(before)
+    in_order = next((count for count, key in enumerate(keys) if key not in remaining), len(keys))
+    return [key for key in keys[in_order:] if key in before]
+
+
+def _mark_holders_as_changed(nodes: list[Node]) -> None:
+    """Every way to a changed object is stored, so that a program which keeps only one of them finds it."""
+    aliases = collections.defaultdict(list)
+    for node in nodes:
+        if node.first is not None:
+            aliases[node.first].append(node)
+    changed = [node for node in nodes if node.is_changed]
+    for node in changed:  # it grows
+        for other in (node.holder, *aliases.get(node, ())):
+            if other is not None and not other.is_changed:
+                other.is_changed = True
+                changed.append(other)
+
+
+def _anchor_of(node: Node) -> KeyPath:
+    """The origin of a node's baseline, or where that would have stood."""
+    if node.origin is not None and not node.is_in_place:
+        return node.origin.path
+    return () if node.holder is None else (*_anchor_of(node.holder), node.key)

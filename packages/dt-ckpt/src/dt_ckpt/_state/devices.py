@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from .._common.torch_internals import own_buffers, own_parameters
 from .._files.trees import KeyPath, is_sharded
-from .built import Built
 from .saved import SavedState
 
 CPU = torch.device("cpu")
@@ -30,9 +30,9 @@ def choose_device(saved: str | None, live: torch.device | None, moved: Mapping[s
         return live
     if saved in moved:
         return moved[saved]
-    module = getattr(torch, saved, None)
-    if module is not None and hasattr(module, "is_available") and module.is_available():
-        return torch.device(saved)  # with no index, it is this rank's current one
+    with contextlib.suppress(RuntimeError):  # this torch has no such device
+        if torch.get_device_module(torch.device(saved)).is_available():
+            return torch.device(saved)  # with no index, it is this rank's current one
     return CPU
 
 
@@ -47,13 +47,13 @@ def device_of(module: nn.Module) -> torch.device:
 class Devices:
     """Applies ``choose_device`` to the tensors of one checkpoint."""
 
-    def __init__(self, saved: SavedState, built: Built) -> None:
+    def __init__(self, saved: SavedState, built_at: Callable[[KeyPath], object]) -> None:
         self._records = saved.layout.records
         on_accelerator = {path: record for path, record in self._records.items() if "device" in record}
         self._are_recorded = bool(on_accelerator)
         self._moved: dict[str, torch.device] = {}
         for record in on_accelerator.values():
-            if isinstance(module := built.at(record.get("origin")), nn.Module):
+            if "origin" in record and isinstance(module := built_at(record["origin"]), nn.Module):
                 self._moved.setdefault(record["device"], device_of(module))
 
     def saved_type(self, path: KeyPath) -> str | None:

@@ -1,9 +1,12 @@
-"""Digests of stored values. They tell what the run has changed in a module, and what differs between ranks."""
+"""Digests. They tell what the run has changed, what the user has edited, and what differs between ranks."""
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import io
+import pickle
+import types
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,8 +15,9 @@ import torch
 from isal import isal_zlib
 from torch import Tensor, nn
 
-from .._files.trees import DICTS, SCALARS, children, holds_only, is_sharded, leaves
+from .._files.trees import DICTS, SCALARS, children, holds_only, is_sharded, values_of
 from .._files.unread import is_dense, memory_at
+from .memory import has_own_address
 
 _LONGEST_COMPARED_BY_ITEM = 256  # a longer list, or dict of scalars, holds data and has one digest
 _CACHED_BYTES = 256 << 10
@@ -30,6 +34,15 @@ class Branch(NamedTuple):
 Known = Mapping[tuple[int, int], int]  # the CRCs of stretches of host memory, by their address and size
 
 
+def digest(value: object, *, keeps_sharing: bool = False) -> str:
+    """A short digest of a value's pickle, which is never held whole. Only with ``keeps_sharing`` may it have cycles."""
+    hasher = hashlib.blake2b(digest_size=8)
+    pickler = pickle.Pickler(types.SimpleNamespace(write=hasher.update), protocol=4)
+    pickler.fast = not keeps_sharing  # so that it does not matter whether two equal strings are one object
+    pickler.dump(value)
+    return hasher.hexdigest()
+
+
 def digest_tree(value: Any, known: Known | None = None) -> int | Branch:
     """Equal values have equal digests, in any process and on any device. Only the type of a DTensor counts."""
     if isinstance(value, Tensor):
@@ -39,8 +52,10 @@ def digest_tree(value: Any, known: Known | None = None) -> int | Branch:
         return _text_checksum(f"{value.dtype} {value.shape}", isal_zlib.crc32(data))
     if isinstance(value, set | frozenset):
         return _text_checksum(repr(sorted(map(repr, value))))
-    if type(value) in SCALARS or (holds_only(value) and _is_long(value)):
+    if type(value) in SCALARS:
         return _text_checksum(repr(value))
+    if _is_long(value) and holds_only(value):
+        return int(digest(value), 16)
     items = children(value)
     if items is None:
         return _text_checksum(repr(value))
@@ -49,7 +64,7 @@ def digest_tree(value: Any, known: Known | None = None) -> int | Branch:
 
 
 def _is_long(container: Any) -> bool:
-    return hasattr(container, "__len__") and len(container) > _LONGEST_COMPARED_BY_ITEM
+    return len(values_of(container) or ()) > _LONGEST_COMPARED_BY_ITEM
 
 
 def _text_checksum(text: str, start: int = 0) -> int:
@@ -60,15 +75,10 @@ def _shape_of(tensor: Tensor) -> tuple[int, ...] | None:
     return None if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
 
 
-def _has_plain_memory(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
-
-
 def _tensor_checksum(tensor: Tensor, known: Known) -> int:
     if is_sharded(tensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return 0
-    if not _has_plain_memory(tensor):
+    if not has_own_address(tensor):
         torch.save(tensor.detach().cpu(), buffer := io.BytesIO())
         return isal_zlib.crc32(buffer.getbuffer())
     if not is_dense(tensor):
@@ -107,14 +117,3 @@ def device_checksum(tensor: Tensor) -> int:
 @functools.cache
 def _weights(device: torch.device) -> Tensor:
     return torch.from_numpy(np.random.PCG64(0).random_raw(_WORDS_AT_ONCE).view(np.int64)).to(device)
-
-
-def size_of(tree: object) -> int:
-    """The bytes in a tree's tensors and arrays."""
-    size = 0
-    for _, value in leaves(tree, skip=SCALARS):
-        if isinstance(value, np.ndarray):
-            size += value.nbytes
-        elif isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-            size += value.numel() * value.element_size()
-    return size

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from .._common.torch_internals import has_custom_loading, has_load_hooks
 from .._files.trees import KeyPath, is_sharded
 from .._files.unread import Unread, UnreadTensor, is_dense
-from .built import Built
-from .handlers.layers import layers_of, tensors_of
+from .built import Program
+from .handlers.modules import needs_a_match
 from .saved import STATE, STATEFUL, SavedState
 
 
-def plan_reads(unread: Unread, saved: SavedState, built: Built) -> dict[KeyPath, Callable[[], None]]:
+def plan_reads(unread: Unread, saved: SavedState, program: Program) -> dict[KeyPath, Callable[[], None]]:
     """Put the live tensors into ``saved``. Returns the action that fills each module's, to run just before its load.
 
     A module that is then given its own tensors has nothing left to copy.
     """
-    live = _takers(saved, built) if unread.tensors else {}
+    live = _takers(saved, program) if unread.tensors else {}
     straight: dict[KeyPath, list[tuple[UnreadTensor, Tensor]]] = {}
     at_once = []
     for tensor in unread.tensors:
@@ -43,16 +43,21 @@ def _read(unread: Unread, targets: list[tuple[UnreadTensor, Tensor]]) -> None:
         unread.read(targets)
 
 
-def _takers(saved: SavedState, built: Built) -> dict[KeyPath, Tensor]:
+def _takers(saved: SavedState, program: Program) -> dict[KeyPath, Tensor]:
     """The tensors of the modules that are restored in place, and whose loading runs no code of the user's."""
     records = saved.layout.records
-    aliased = {record["alias_of"] for record in records.values() if "alias_of" in record}
+    origins = {path: program.at(record["origin"]) for path, record in records.items() if "origin" in record}
+    aliases = {path: record["alias_of"] for path, record in records.items() if "alias_of" in record}
+    for_two_objects = {first for path, first in aliases.items() if origins.get(path) not in (None, origins.get(first))}
     takers = {}
-    for path, record in records.items():
-        module = built.at(record.get("origin")) if record.get("kind") == STATEFUL else None
-        if isinstance(module, nn.Module) and path not in aliased and _is_plainly_loaded(module):
-            takers.update({(*path, key): tensor for key, tensor in tensors_of(layers_of(module)).items()})
-    return {path: tensor for path, tensor in takers.items() if path not in records}  # the run has replaced those
+    for path, built in origins.items():
+        is_a_module = built and records[path].get("kind") == STATEFUL and isinstance(built.value, nn.Module)
+        if built and is_a_module and path not in for_two_objects and _is_plainly_loaded(built.value):
+            for key, tensor in built.handler.children(built.value).items():
+                is_its_own = (*path, key) not in records and not needs_a_match(tensor, built.children.get(key))
+                if is_its_own and isinstance(tensor, Tensor):
+                    takers[(*path, key)] = tensor
+    return takers
 
 
 def _is_plainly_loaded(module: nn.Module) -> bool:

@@ -8,27 +8,30 @@ import torch
 from torch import Tensor, nn
 
 from .._files.trees import KeyPath, is_sharded
-from .built import Built
+from .built import Program
+from .nodes import Node
 from .saved import SavedState, name_of
 from .steps import StepWatcher
 
 
-def leaf_tensors(arrays: Mapping[KeyPath, object]) -> dict[KeyPath, Tensor]:
-    """The tensors that can have a gradient."""
-    return {path: array for path, array in arrays.items() if isinstance(array, Tensor) and array.is_leaf}
+def is_leaf_tensor(value: object) -> bool:
+    """Whether it is a tensor that can have a gradient."""
+    return isinstance(value, Tensor) and value.is_leaf
 
 
-def collect(tensors: Mapping[KeyPath, Tensor], built: Built, steps: StepWatcher, saved: SavedState) -> None:
-    """Add the changed flags and the gradients to ``saved``.
+def collect(nodes: Mapping[KeyPath, Node], steps: StepWatcher, saved: SavedState) -> None:
+    """Add the changed flags and the gradients of these leaf tensors to ``saved``.
 
     A gradient that a step has used is waiting for ``zero_grad``, so its values are not stored. It comes back as zeros
     and not as None, since after ``zero_grad(set_to_none=False)`` the next step would treat the two differently.
     """
-    for path, tensor in tensors.items():
-        origin = built.origin_of(tensor, path)
-        if tensor.requires_grad != built.requires_grad.get(
-            origin or (), None if isinstance(tensor, nn.Parameter) else False
-        ):
+    for path, node in nodes.items():
+        tensor = node.value
+        if node.origin is None:
+            has_changed = tensor.requires_grad or isinstance(tensor, nn.Parameter)
+        else:
+            has_changed = tensor.requires_grad != node.origin.requires_grad or node.origin.value is not tensor
+        if has_changed:
             saved.layout.requires_grad[path] = tensor.requires_grad
         gradient = tensor.grad
         if gradient is None:
@@ -46,18 +49,27 @@ def collect(tensors: Mapping[KeyPath, Tensor], built: Built, steps: StepWatcher,
             saved.gradients[path] = None if is_zero else gradient.detach()
 
 
-def restore(tensors: Mapping[KeyPath, Tensor], built: Built, saved: SavedState) -> None:
+def restore(tensors: Mapping[KeyPath, Tensor], program: Program, saved: SavedState) -> None:
     """Give each tensor its saved flag, or else the one that it was built with, and its saved gradient."""
     for path, tensor in tensors.items():
-        built_flag = built.requires_grad.get(built.origin_of(tensor, path) or (), tensor.requires_grad)
-        flag = saved.layout.requires_grad.get(path, built_flag)
+        built = program.find(tensor)
+        flag = saved.layout.requires_grad.get(path, (built or tensor).requires_grad)
         if flag != tensor.requires_grad:
             tensor.requires_grad_(flag)
         if path not in saved.gradients:
             tensor.grad = None
-        elif (gradient := saved.gradients[path]) is None:
-            tensor.grad = torch.zeros_like(tensor)
-        elif gradient.layout == torch.strided:
-            tensor.grad = torch.empty_like(tensor).copy_(gradient)  # laid out like the tensor, as autograd makes it
-        else:
+        elif (gradient := saved.gradients[path]) is not None and gradient.layout != torch.strided:
             tensor.grad = gradient.to(tensor.device, tensor.dtype)
+        else:
+            _fill_gradient(tensor, gradient)
+
+
+def _fill_gradient(tensor: Tensor, stored: Tensor | None) -> None:
+    """The gradient that it has stays the same tensor, since DDP or a CUDA graph may hold its memory."""
+    own = tensor.grad
+    if own is None or (own.layout, own.shape, own.dtype) != (torch.strided, tensor.shape, tensor.dtype):
+        tensor.grad = own = torch.empty_like(tensor)  # laid out like the tensor, as autograd makes it
+    if stored is None:
+        own.detach().zero_()
+    else:
+        own.detach().copy_(stored)

@@ -19,7 +19,7 @@ from .memory import has_own_address, lowest_address
 _MAPS = Path("/proc/self/maps")
 
 
-class Mapping(NamedTuple):
+class FileMapping(NamedTuple):
     """One range of addresses."""
 
     start: int
@@ -34,19 +34,19 @@ class Mapping(NamedTuple):
         return self.is_writable and not self.is_shared
 
 
-class Mappings:
+class FileMappings:
     """The mappings at one moment. They are read when the first array that does not own its memory is met."""
 
     @functools.cached_property
-    def _in_order(self) -> list[Mapping]:
+    def _in_order(self) -> list[FileMapping]:
         mappings = []
         for line in os.fsdecode(_MAPS.read_bytes()).splitlines():
             addresses, permissions, _offset, _device, _inode, *file = line.split(maxsplit=5)
             start, stop = (int(address, 16) for address in addresses.split("-"))
-            mappings.append(Mapping(start, stop, "w" in permissions, "s" in permissions, "".join(file)))
+            mappings.append(FileMapping(start, stop, "w" in permissions, "s" in permissions, "".join(file)))
         return mappings
 
-    def under(self, array: object) -> Mapping | None:
+    def under(self, array: object) -> FileMapping | None:
         """The mapping of a file that holds this value. None for any other memory, shared memory included."""
         if not isinstance(array, Tensor | np.ndarray) or _owns_its_memory(array):
             return None
@@ -64,7 +64,7 @@ def _owns_its_memory(array: Tensor | np.ndarray) -> bool:
     return not (has_own_address(array) and array.is_cpu and array.numel()) or array.untyped_storage().resizable()
 
 
-def _as_numpy_tells(array: Tensor | np.ndarray) -> Mapping | None:
+def _as_numpy_tells(array: Tensor | np.ndarray) -> FileMapping | None:
     if not isinstance(array, np.memmap) or array.filename is None:
         return None
-    return Mapping(0, 0, array.flags.writeable, array.mode != "c", str(array.filename))
+    return FileMapping(0, 0, array.flags.writeable, array.mode != "c", str(array.filename))

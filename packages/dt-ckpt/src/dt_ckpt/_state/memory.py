@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from .._common.torch_internals import local_shard, set_local_shard
 from .._files.trees import KeyPath, is_sharded
-from .built import Built
 from .saved import View
 
 Array = Tensor | np.ndarray
@@ -99,24 +98,18 @@ def find_views(arrays: Mapping[KeyPath, Array]) -> dict[KeyPath, View]:
 
 
 def record_views(
-    arrays: Mapping[KeyPath, Array], inner_arrays: Mapping[KeyPath, Array], built: Built
+    arrays: Mapping[KeyPath, Array], in_state_dicts: Mapping[KeyPath, Array], built_on: Mapping[KeyPath, object]
 ) -> dict[KeyPath, View]:
-    """The views at a save. Those inside state dicts are up to their objects, so they never count as new."""
-    views = find_views({**arrays, **inner_arrays})
-    if any(view["owner"] in arrays and path in arrays for path, view in views.items()):
-        as_built = {path: array for path, array in arrays.items() if built.origin_of(array, path)}
-        views = find_views({**as_built, **arrays, **inner_arrays})  # so that what the run has made is the view
+    """The views at a save. Those inside state dicts are up to their objects, so they never count as new.
+
+    ``built_on`` has a key for each array that the program has built. Its values are equal if they shared memory then.
+    """
+    built_first = {path: arrays[path] for path in built_on}  # so that what the run has made is the view
+    views = find_views({**built_first, **arrays, **in_state_dicts})
     for path, view in views.items():
-        view["is_new"] = path in arrays and view["owner"] in arrays and not _was_built_so(path, view, arrays, built)
+        was_built_so = path in built_on and built_on[path] is built_on.get(view["owner"])
+        view["is_new"] = path in arrays and view["owner"] in arrays and not was_built_so
     return views
-
-
-def _was_built_so(path: KeyPath, view: View, arrays: Mapping[KeyPath, Array], built: Built) -> bool:
-    origins = [built.origin_of(arrays[each], each) for each in (path, view["owner"])]
-    if None in origins:
-        return False
-    roots = {built.views[origin]["owner"] if origin in built.views else origin for origin in origins if origin}
-    return len(roots) == 1
 
 
 def to_separate(arrays: Mapping[KeyPath, Array], saved: Mapping[KeyPath, View]) -> dict[KeyPath, KeyPath]:
@@ -162,7 +155,8 @@ def view_into(owner: Array, view: View, like: Array) -> Any:
         length = (-outer.negative_stop - outer.start) // owner.element_size()
         data = owner.detach().as_strided((length,), (1,)).view(torch.uint8)
     reaches = [(length - 1) * stride for length, stride in zip(like.shape, view["strides"], strict=True)]
-    if view["offset"] + sum(max(reach, 0) for reach in reaches) + like.itemsize > len(data):  # at another world size
+    below, above = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    if not -below <= view["offset"] <= len(data) - above - like.itemsize:  # as at another world size
         return None
     if isinstance(like, np.ndarray):
         return np.ndarray(like.shape, like.dtype, data.numpy(), view["offset"], view["strides"])

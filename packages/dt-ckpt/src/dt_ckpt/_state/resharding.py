@@ -2,48 +2,57 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
 
 import torch
+from torch.optim import Optimizer
 
 from .._files import sharded
 from .._files.format import PRIVATE
-from .._files.trees import SCALARS, KeyPath, is_sharded, leaves
+from .._files.trees import KeyPath, is_sharded
 from .._files.unread import Unread
 from .handlers.optimizers import parameters_of
+from .nodes import Node
 from .saved import STATE, name_of
 from .tracked import TrackedState
 
 
 def read_as_sharded_now(folder: Path, tracked: TrackedState) -> tuple[object, Unread]:
     """This rank's part of the entries that the program has. The tensors of other entries are not read."""
-    walk = tracked.walk_before_restore()
-    live = dict(leaves(walk.saved.state, (STATE,), skip=SCALARS)) | walk.arrays
-    any_sharded_here = any(map(is_sharded, live.values()))
-    # A fresh optimizer has no state yet. Its moments are sharded like their parameters.
-    parameters: dict[KeyPath, torch.Tensor] = {}
-    for path, value in walk.stateful.items():
-        if isinstance(value, torch.optim.Optimizer):
-            for index, parameter in enumerate(parameters_of(value)):
-                parameters[(*path, "state", index)] = parameter
+    with tracked.live_nodes() as nodes:
+        any_sharded_here = any(is_sharded(node.value) for node in nodes)
+        parameters = {node: parameters_of(node.value) for node in nodes if isinstance(node.value, Optimizer)}
 
-    def template_for(stored: sharded.StoredTensor) -> torch.Tensor | None:
-        path = _key_path(stored.where)
-        if path[1] not in walk.saved.state:
-            return None
-        enclosing = (parameters[path[:end]] for end in range(4, len(path)) if path[:end] in parameters)
-        template = live[path] if path in live else next(enclosing, None)
-        if is_sharded(template) and template.shape == stored.shape:
-            return template
-        if template is None and any_sharded_here and stored.in_several_shards:
-            raise ValueError(
-                f"Cannot tell how to shard {name_of(path)} from {folder}: nothing is at that key here. "
-                "Pass the optimizer itself, or an object that already has all its tensors."
-            )
-        return sharded.whole(stored)
+        def template_for(stored: sharded.StoredTensor) -> torch.Tensor | None:
+            path = _key_path(stored.where)
+            if path[1] not in tracked.sections[STATE]:
+                return None
+            template = _live_at(nodes[0], path, parameters)
+            if is_sharded(template) and template.shape == stored.shape:
+                return template
+            if template is None and any_sharded_here and stored.in_several_shards:
+                raise ValueError(
+                    f"Cannot tell how to shard {name_of(path)} from {folder}: nothing is at that key here. "
+                    "Pass the optimizer itself, or an object that already has all its tensors."
+                )
+            return sharded.whole(stored)
 
-    return sharded.read(folder, template_for)
+        return sharded.read(folder, template_for)
+
+
+def _live_at(root: Node, path: KeyPath, parameters: Mapping[Node, list[torch.Tensor]]) -> object:
+    """A fresh optimizer has no state yet. Its moments are sharded like their parameters."""
+    node, parameter = root, None
+    for depth, key in enumerate(path):
+        if node in parameters and key == "state":
+            index = path[depth + 1]
+            parameter = parameters[node][index] if isinstance(index, int) and index < len(parameters[node]) else None
+        if not isinstance(child := node.children.get(key), Node):
+            return parameter
+        node = child.first or child
+    return node.value
 
 
 def _key_path(keys: KeyPath) -> KeyPath:

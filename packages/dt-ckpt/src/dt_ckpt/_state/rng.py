@@ -11,8 +11,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .._common.conventions import step_reseeds
-
 States = dict[str, str]
 
 _ACCELERATORS = ("cuda", "xpu", "mps")
@@ -27,32 +25,6 @@ class Seed(NamedTuple):
 Continuation = dict[str, str | Seed]
 
 
-class GlobalStates:
-    """Saves and restores the states, unless the loop seeds them from its step with ``dt_rand.seed_step``.
-
-    Such a loop needs none, and may draw between ``resume`` and its first step, expecting the same values at each start.
-    """
-
-    def __init__(self, *, is_on: bool) -> None:
-        self._is_on = is_on
-        self._step: int | None = None  # the last one saved or resumed
-        self._reseeds = step_reseeds()  # as of then
-        self._is_seeded = False  # whether the loop had reseeded in each of the steps that led to it
-
-    def capture(self, step: int) -> States | None:
-        """The states for a save, or None if they are not needed."""
-        if step != self._step:  # a loop that reseeds only now and then, say at each epoch, needs its states
-            self._is_seeded = step_reseeds() - self._reseeds >= max(step - (self._step or 0), 1)
-        self._step, self._reseeds = step, step_reseeds()
-        return _capture() if self._is_on and not self._is_seeded else None
-
-    def restore(self, states: Continuation | None, step: int) -> None:
-        """Continue from a checkpoint's states, if it has any."""
-        self._step, self._reseeds, self._is_seeded = step, step_reseeds(), states == {}
-        if self._is_on and states:
-            _restore(states)
-
-
 def accelerator_in_use() -> str | None:
     """``"cuda"`` or its like, if the program has started one. Asking starts none."""
     for name in _ACCELERATORS:
@@ -62,7 +34,7 @@ def accelerator_in_use() -> str | None:
     return None
 
 
-def _capture() -> States:
+def capture() -> States:
     """Read the states. That draws nothing."""
     states = {
         "python": json.dumps(random.getstate(), separators=(",", ":")),
@@ -95,7 +67,7 @@ def for_rank(saved: Sequence[States | None], rank: int, world_size: int) -> Cont
     return chosen
 
 
-def _restore(states: Continuation) -> None:
+def restore(states: Continuation) -> None:
     """Set the states. One for an accelerator that this machine lacks is left out."""
     for name, state in states.items():
         if name == "python":

@@ -1,9 +1,4 @@
-"""One rank's state as a checkpoint holds it. All of it is plain values, and it is a stored format.
-
-A value is known by its *key path*, such as ``("state", "nets", "critic")``. An object's *origin* is the key path at
-which it stood when the run began. A resume gives the saved content to the object that the program has built at that
-origin. An object with no origin was made by the run, and a resume makes a new one.
-"""
+"""One rank's state as a checkpoint holds it. All of it is plain values, and it is a stored format."""
 
 from __future__ import annotations
 
@@ -15,7 +10,7 @@ from torch import Tensor
 from .._files.trees import KeyPath, dotted, value_at
 
 STATE, PER_RANK = "state", "per_rank"  # the first key of every path
-ATTRIBUTES = "__attributes__"  # a key that leads from a module or a container to its own attributes
+ATTRIBUTES = "__attributes__"  # a key that leads from a module, an optimizer or a container to its own attributes
 
 ABSENT: Final[Any] = object()  # stands for no value, where None is one
 
@@ -24,14 +19,18 @@ STATEFUL = "state dict"
 GENERATOR = "generator"
 OBJECT = "object"
 FROZEN = "frozen dataclass"
-CONSTANT = "constant"
+TENSOR = "tensor"
+ARRAY = "array"
 ENUM = "enum"
 TUPLE = "tuple"
 LIST = "list"
 DICT = "dict"
+PAIRS = "dict with objects as keys"
 SET = "set"
+FUNCTION = "function"
+FILE = "file"
 RESOURCE = "resource"
-LOADER = "DataLoader"
+OPAQUE = "opaque"
 
 Settings = dict[str, str]  # an optimizer's or a scheduler's, as text under names such as "param_groups.0.lr"
 
@@ -41,9 +40,7 @@ class ModuleChanges(TypedDict, total=False):
 
     training: dict[str, bool]  # the layers whose mode it has changed
     layers: dict[str, str | None]  # the class of each layer that it has added or exchanged; None if it has removed one
-    tensors: list[str]  # the parameters and buffers that it has replaced or resized; each has a record
     parameters: list[str]  # those that it has added to a layer or removed from one
-    cleared: list[str]  # the buffers that it has set to None
     unsaved_buffers: list[str]  # which of the saved attributes are non-persistent buffers
     set_up: list[str]  # flags that it has turned on in a layer which has also gained a hook, a function or a resource
 
@@ -56,20 +53,25 @@ class DdpState(TypedDict):
 
 
 class Record(TypedDict, total=False):
-    """What the stored value at a key path does not say itself. Most values that the run has made need none."""
+    """What the stored value at a path does not say itself. Most values that the run has made need none."""
 
-    kind: str  # names the handler, if the stored value is of another type than the live one
+    kind: str  # names the handler, if the stored value's type does not
     origin: KeyPath
     alias_of: KeyPath  # the same object stood at that path too, and is stored there
-    class_name: str  # "module:qualified name"; for a generator or a function, its description
+    changes_only: bool  # the stored value is a dict of the keys that differ from the baseline, or None if none does
+    removed: list[Any]  # the baseline's keys that the run has deleted
+    class_name: str  # "module:qualified name"; for a generator, a function or a file, its description
     device: str  # the device type of a tensor or a module, unless that is the CPU
-    removed: list[str]  # the attributes that the run has deleted
+    is_unchanged: bool  # for a tensor, an array or a generator that is stored although it is as it was built
+    is_mapped: bool  # for a tensor or an array whose file the run has written to
+    fields: tuple[str, ...]  # for a named tuple
+    order: list[Any]  # for a set of numbers: its items as it gives them
+    slots: int  # for such a set: the size of its hash table, which decides that order
     changes: ModuleChanges
     ddp: list[DdpState]  # for a module: one for each wrapper in it
     parameters: list[str]  # for an optimizer: each parameter's name, or "" for one that is not in the state
     dtypes: list[str]  # for an optimizer: the distinct dtypes of its parameters
     description: str  # for an object with a state dict that the run has made
-    is_callable: bool  # for a resource: whether it is a function or a class
 
 
 class View(TypedDict):
@@ -88,8 +90,9 @@ class Layout:
 
     Attributes:
         records: See ``Record``.
-        built: A description of each object that the program had built when the run began. If the next program builds
-            the same, then any difference from the checkpoint is the run's doing. If not, the program was edited.
+        built: The type, or the dtype and shape, of what the program had built where something is stored. If the next
+            program builds the same, then a stored value of another type is the run's doing.
+        digests: Of all that the program had built; see ``program_edits.py``. None if the checkpoint has none.
         views: See ``View``.
         requires_grad: The flags that the run has changed.
         settings: For each optimizer and scheduler, the built settings that the run is following.
@@ -97,6 +100,7 @@ class Layout:
 
     records: dict[KeyPath, Record] = dataclasses.field(default_factory=dict)
     built: dict[KeyPath, str] = dataclasses.field(default_factory=dict)
+    digests: dict[str, str] | None = None
     views: dict[KeyPath, View] = dataclasses.field(default_factory=dict)
     requires_grad: dict[KeyPath, bool] = dataclasses.field(default_factory=dict)
     settings: dict[KeyPath, Settings] = dataclasses.field(default_factory=dict)
@@ -109,7 +113,7 @@ class SavedState:
     Attributes:
         state: The entries of ``state``, by name.
         per_rank: The entries of ``per_rank``, by name.
-        attributes: By key path, the attributes that the run has changed in modules, and those of containers.
+        attributes: By key path, the stored attributes of modules, optimizers and containers.
         gradients: By the key path of their tensor. None stands for a gradient that is restored as zeros.
     """
 

@@ -21,79 +21,67 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from .._common import torch_internals
 from .._common.errors import truncated_list
 from .._files.trees import SCALARS, KeyPath, leaves
-from .built import Built
+from .built import Program
 from .handlers.optimizers import is_zero
 from .handlers.stateful import is_stateful
-from .plan import Plan, Step
-from .saved import SavedState, Settings, name_of
+from .nodes import Built, Match, Node, Resume, Write
+from .saved import STATEFUL, SavedState, Settings, name_of
 
 _LONGEST_TEXT = 80
 _PLATEAU_SETTINGS = {"mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "min_lrs", "eps"}
 
 
 class FollowedSettings:
-    """The settings that the program has built and those that the run follows, by the origin of their objects."""
+    """The settings that the program has built, and those that the run follows."""
 
-    def __init__(self, built: Built) -> None:
-        self._built = built
-        self._as_built = {path: describe(tunable) for path, tunable in self._tunables().items()}
+    def __init__(self, program: Program) -> None:
+        self._as_built = {built: describe(tunable) for built, tunable in _tunables(program.stateful).items()}
         self._followed = dict(self._as_built)
 
     @property
-    def names(self) -> list[str]:
-        """The names of the program's optimizers and schedulers."""
-        return sorted(map(name_of, self._as_built))
+    def has_any(self) -> bool:
+        """Whether the program has an optimizer or a scheduler."""
+        return bool(self._as_built)
 
-    def _tunables(self) -> dict[KeyPath, Any]:
-        candidates = {path: value for path, value in self._built.objects() if path in self._built.stateful}
-        firsts = {id(value): path for path, value in reversed(candidates.items())}
-        tunables = {path: tunable_in(value) for path, value in candidates.items() if firsts[id(value)] == path}
-        return {path: tunable for path, tunable in tunables.items() if tunable is not None}
-
-    def record(self, saved: SavedState, stateful: Mapping[KeyPath, object]) -> None:
+    def record(self, stateful: Mapping[KeyPath, Node], saved: SavedState) -> None:
         """Add the followed settings to a save."""
-        for path, value in stateful.items():
-            followed = self._followed.get(saved.layout.records.get(path, {}).get("origin", path))
-            tunable = None if followed is None else tunable_in(value)
-            if followed and tunable and followed.get("class", _class_of(tunable)) == _class_of(tunable):
-                saved.layout.settings[path] = followed  # unless the run has put one of another class there
+        for path, node in stateful.items():
+            if (built := node.baseline or node.replaces) in self._followed and built.cls is type(node.value):
+                saved.layout.settings[path] = self._followed[built]
 
-    def plan(self, plan: Plan) -> None:
-        """Refuse a restore that would undo an edit of the program, unless ``keep_settings`` names the object."""
-        tunables = self._tunables()
-        paths_by_id = {id(live): path for path, live in plan.restored.items()}
-        saved_paths = {origin: paths_by_id.get(id(self._built.at(origin))) for origin in tunables}
-        states = {origin: plan.saved.value_at(path) for origin, path in saved_paths.items() if path}
-        saved = {
-            origin: settings
-            for origin, path in saved_paths.items()
-            if (settings := plan.saved.layout.settings.get(path or ()))
-        }
-        built = {origin: self._as_built.get(origin) or describe(tunable) for origin, tunable in tunables.items()}
-        followed = dict(self._followed)
+    def check(self, matches: list[Match], resume: Resume) -> tuple[set[int], list[Write]]:
+        """Refuse a restore that would undo an edit of the program, unless ``keep_settings`` names the object.
+
+        Returns the ids of the schedulers that must not be loaded, and the writes that come after all loading.
+        """
+        by_target = {id(match.target): match for match in matches if match.handler.kind == STATEFUL}
+        tunables = _tunables(self._as_built)
+        matched = {built: by_target[id(built.value)] for built in tunables if id(built.value) in by_target}
+        states = {built: match.stored for built, match in matched.items()}
+        saved = {built: resume.saved.layout.settings.get(match.path, {}) for built, match in matched.items()}
+        followed, replayed, writes = dict(self._followed), set[int](), []
         for unit in _units(tunables):
-            if any(name_of(origin) in plan.request.keep_settings for origin in unit):
-                keeper = _Keeper(unit, built, saved, states)
-                replayed = {id(self._built.at(origin)) for origin in keeper.replayed}
-                plan.steps[:] = [step for step in plan.steps if id(step.live) not in replayed]
-                plan.steps.append(Step(keeper, keeper.apply))
-                followed.update({origin: built[origin] for origin in unit})
+            if any(resume.request.keeps(built.path) for built in unit):
+                keeper = _Keeper(unit, self._as_built, saved, states)
+                replayed.update(id(built.value) for built in keeper.replayed)
+                writes.append(Write(keeper.apply))
+                followed.update({built: self._as_built[built] for built in unit})
                 continue
-            for origin in unit.keys() & states.keys():
-                followed.pop(origin, None)
-            for origin in filter(saved.__contains__, unit):
-                followed[origin] = saved[origin]
-                if changes := _changes(saved[origin], built[origin]):
-                    raise edit_would_be_undone(name_of(origin), truncated_list(changes, limit=3))
-        plan.steps.append(Step(self, functools.partial(setattr, self, "_followed", followed)))
+            for built in filter(matched.__contains__, unit):
+                followed[built] = saved[built]
+                if changes := _changes(saved[built], self._as_built[built]):
+                    name = name_of(built.path)
+                    raise ValueError(
+                        f"the restore would undo this program's settings of {name!r}: {truncated_list(changes, 3)}. To "
+                        f"use this program's, pass resume(keep_settings=[{name!r}]). To continue with the "
+                        "checkpoint's, change them back."
+                    )
+        return replayed, [*writes, Write(functools.partial(setattr, self, "_followed", followed))]
 
 
-def edit_would_be_undone(name: str, findings: str) -> ValueError:
-    """The error for a setting that the program has changed."""
-    return ValueError(
-        f"the restore would undo this program's settings of {name!r}: {findings}. To use this program's, pass "
-        f"resume(keep_settings=[{name!r}]). To continue with the checkpoint's, change them back."
-    )
+def _tunables(stateful: Iterable[Built]) -> dict[Built, Any]:
+    tunables = {built: tunable_in(built.value) for built in stateful}
+    return {built: tunable for built, tunable in tunables.items() if tunable is not None}
 
 
 def tunable_in(value: Any) -> Optimizer | LRScheduler | None:
@@ -174,11 +162,11 @@ def _optimizer_of(value: Any) -> Optimizer:
     return optimizer
 
 
-def _units(objects: Mapping[KeyPath, object]) -> list[dict[KeyPath, Any]]:
+def _units(objects: Mapping[Built, object]) -> list[dict[Built, Any]]:
     """Each optimizer together with its schedulers. They write to the same groups, so they are kept as one."""
-    by_groups: dict[int, dict[KeyPath, Any]] = {}
-    for path, value in objects.items():
-        by_groups.setdefault(id(_optimizer_of(value).param_groups), {})[path] = value  # a wrapper has them too
+    by_groups: dict[int, dict[Built, Any]] = {}
+    for origin, value in objects.items():
+        by_groups.setdefault(id(_optimizer_of(value).param_groups), {})[origin] = value  # a wrapper has them too
     return list(by_groups.values())
 
 
@@ -202,23 +190,23 @@ class _Keeper:
 
     def __init__(
         self,
-        unit: Mapping[KeyPath, Any],
-        built: Mapping[KeyPath, Settings],
-        followed: Mapping[KeyPath, Settings],
-        stored: Mapping[KeyPath, Any],
+        unit: Mapping[Built, Any],
+        built: Mapping[Built, Settings],
+        followed: Mapping[Built, Settings],
+        stored: Mapping[Built, Any],
     ) -> None:
         self._optimizer = _optimizer_of(next(iter(unit.values())))
-        changed = {path: _names_that_differ(built[path], followed.get(path, {})) for path in unit}
-        schedulers = {path: value for path, value in unit.items() if _can_replay(value)}
+        changed = {origin: _names_that_differ(built[origin], followed.get(origin, {})) for origin in unit}
+        schedulers = {origin: value for origin, value in unit.items() if _can_replay(value)}
         changed_names = {name for names in changed.values() for name in names}
         lr_changed = any(name.endswith((".lr", ".initial_lr")) for name in changed_names)
-        scheduler_changed = bool(schedulers) and (lr_changed or any(changed[path] for path in schedulers))
-        is_fresh = all(describe(value) == built[path] for path, value in schedulers.items())
+        scheduler_changed = bool(schedulers) and (lr_changed or any(changed[origin] for origin in schedulers))
+        is_fresh = all(describe(value) == built[origin] for origin, value in schedulers.items())
         if scheduler_changed and not is_fresh:
             raise ValueError("keep_settings needs schedulers that have not been stepped. Use it in the first resume().")
         is_alone = sum(isinstance(value, LRScheduler) for value in unit.values()) == 1
         may_have_changed = is_alone and is_fresh and any(map(_calls_users_code, schedulers.values()))
-        self.replayed: set[KeyPath] = set()
+        self.replayed: set[Built] = set()
         self._replays: list[_Replay] = []
         if scheduler_changed or may_have_changed:
             self.replayed = set(schedulers)
@@ -228,9 +216,9 @@ class _Keeper:
             if name in changed_names or (self.replayed and key in ("lr", "initial_lr")):
                 self._group_values[number, key] = copy.deepcopy(self._optimizer.param_groups[number][key])
         self._attributes = []
-        for path, value in unit.items():
+        for origin, value in unit.items():
             if isinstance(value, ReduceLROnPlateau):  # its position depends on past metrics, so it is loaded
-                names = _PLATEAU_SETTINGS.intersection(changed[path])
+                names = _PLATEAU_SETTINGS.intersection(changed[origin])
                 self._attributes += [(value, name, copy.deepcopy(getattr(value, name))) for name in names]
 
     def apply(self) -> None:
@@ -251,13 +239,13 @@ class _Keeper:
                     replay.scheduler.step()
 
 
-def _plan_replays(unit: Mapping[KeyPath, Any], stored: Mapping[KeyPath, Any]) -> list[_Replay]:
+def _plan_replays(unit: Mapping[Built, Any], stored: Mapping[Built, Any]) -> list[_Replay]:
     """Count the steps of each scheduler. The counts tell their order only if the run stepped them together."""
     stepped = {}
-    for path, value in unit.items():
-        is_saved_scheduler = isinstance(value, LRScheduler) and path in stored
-        if is_saved_scheduler and (steps := _position(stored[path]) - _position(value.state_dict())) > 0:
-            stepped[name_of(path)] = _Replay(value, steps)
+    for origin, value in unit.items():
+        is_saved_scheduler = isinstance(value, LRScheduler) and origin in stored
+        if is_saved_scheduler and (steps := _position(stored[origin]) - _position(value.state_dict())) > 0:
+            stepped[name_of(origin.path)] = _Replay(value, steps)
     replays = list(stepped.values())
     if len({replay.steps for replay in replays}) > 1 or not all(_can_replay(replay.scheduler) for replay in replays):
         counts = " and ".join(f"{name!r} {replay.steps} times" for name, replay in stepped.items())
@@ -286,7 +274,7 @@ def _calls_users_code(scheduler: LRScheduler) -> bool:
 
 def _position(state: Mapping[str, Any]) -> int:
     """How many times a scheduler has been stepped. A ChainedScheduler leaves the count to its parts."""
-    counts = [value for path, value in leaves(state) if path[-1:] == ("last_epoch",)]
+    counts = [value for keys, value in leaves(state) if keys[-1:] == ("last_epoch",)]
     count = state.get("last_epoch", counts[0] if counts else None)
     if not isinstance(count, int | float):
         raise ValueError("keep_settings cannot tell how far the scheduler had come: its state has no last_epoch.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Generator, Mapping
@@ -14,28 +15,31 @@ from .._common.errors import truncated_list
 from .._common.torch_internals import module_versions
 from .._files.format import PRIVATE
 from .._files.save import check_saveable
-from .._files.trees import SCALARS, KeyPath, is_sharded, leaves
+from .._files.trees import SCALARS, KeyPath, is_sharded
 from .._files.unread import Unread
-from . import edits, gradients, memory
-from .built import Built
-from .collect import Collector
+from . import gradients, memory, restore, workers
+from .built import Program
+from .classes import Classes
+from .collect import Collection
+from .constants import is_constant
+from .devices import Devices
 from .direct_reads import plan_reads
 from .handlers import optimizers
-from .handlers.objects import attributes_of
+from .handlers.opaque import is_left_alone, refuse_what_cannot_be_stored
 from .handlers.stateful import optimizers_in
 from .handlers.table import Table
-from .plan import Plan, Request, Step
-from .saved import CONSTANT, ENUM, FROZEN, PER_RANK, STATE, TUPLE, SavedState, is_within, name_of
+from .match import Matcher
+from .nodes import Match, Node, Resume, Role, Write
+from .program_edits import Digests, Edits, digests_of
+from .request import Request
+from .saved import ABSENT, ENUM, FROZEN, OPAQUE, PER_RANK, STATE, STATEFUL, TUPLE, SavedState, name_of
 from .settings import FollowedSettings
 from .steps import StepWatcher
+from .walk import walk
 
 RESERVED = ("step", PRIVATE)
 # Keys of the state dicts of an optimizer, a scheduler and a GradScaler.
 _TELLTALE_KEYS = ({"state", "param_groups"}, {"last_epoch", "base_lrs"}, {"scale", "_growth_tracker"})
-_ADVICE = (
-    "Its state is not in Python attributes, or it has none to save. Give it state_dict() and load_state_dict(), or "
-    "give them to the object that holds it, or keep it outside the state"
-)
 
 
 class Collected(NamedTuple):
@@ -52,7 +56,7 @@ class TrackedState:
 
     Attributes:
         sections: Those mappings, by ``STATE`` and ``PER_RANK``.
-        built: What the program had put into them when the run began: at the first resume, if there was one.
+        program: What they held when the run began: at the first resume, if there was one.
     """
 
     def __init__(self, state: Mapping[str, object], per_rank: Mapping[str, object]) -> None:
@@ -62,141 +66,144 @@ class TrackedState:
         self.watcher = StepWatcher()
         weakref.finalize(self, self.watcher.stop)
         self._has_begun = self._is_rollback = False
-        _check_saveable(self._survey().saved)
+        self._keep_settings: list[str] = []
+        self._remember_the_program()
 
-    def _survey(self) -> Collector:
-        self.built = Built()
-        survey = Collector(Table().for_value, self.built, self.watcher, is_survey=True)
-        survey.collect(self.sections)
-        self.built.stateful = set(survey.stateful)
-        self.built.views = memory.find_views(survey.arrays)
-        tensors = gradients.leaf_tensors(survey.arrays)
-        self.built.requires_grad = {path: tensor.requires_grad for path, tensor in tensors.items()}
-        self._settings = FollowedSettings(self.built)
-        self._watch(survey.stateful)
-        return survey
+    def _remember_the_program(self) -> None:
+        with walk(self.sections, state_of=lambda node: None) as nodes:
+            _refuse_opaque_values({node.path: node for node in nodes if _is_opaque(node) and node.role is Role.LISTED})
+            self.program = Program(nodes)
+        self._digests: Digests | None = None  # they are made when they are first needed
+        self._settings = FollowedSettings(self.program)
+        self._watch([built.value for built in self.program.stateful])
 
-    def _watch(self, stateful: Mapping[KeyPath, object]) -> None:
-        wrapped = [optimizer for value in stateful.values() for optimizer in optimizers_in(value)]
-        self.watcher.watch(wrapped, [value for value in stateful.values() if isinstance(value, nn.Module)])
+    def _own_digests(self) -> Digests:
+        if self._digests is None:
+            self._digests = digests_of(self.program)
+        return self._digests
+
+    def _watch(self, stateful: list[object]) -> None:
+        wrapped = [optimizer for value in stateful for optimizer in optimizers_in(value)]
+        self.watcher.watch(wrapped, [value for value in stateful if isinstance(value, nn.Module)])
 
     def entries(self) -> list[object]:
         """The objects in ``state`` and ``per_rank``."""
         return [entry for section in self.sections.values() for entry in section.values()]
 
-    def begin_resume(self, keep_settings: list[str]) -> None:
+    def begin_resume(self, request: Request) -> None:
         """Call at each ``resume``. What the program has built up to the first one counts as its own."""
         self._is_rollback, self._has_begun = self._has_begun, True
         if not self._is_rollback:
-            self._survey()
+            self._remember_the_program()
         entries = [name for entries in self.sections.values() for name in entries]
-        for name in keep_settings:
-            if name not in self._settings.names and not name.startswith(tuple(f"{entry}." for entry in entries)):
-                known = truncated_list([repr(known) for known in self._settings.names]) or "there are none"
-                raise ValueError(
-                    f"keep_settings names {name!r}, which is not one of the optimizers and torch schedulers in the "
-                    f"state: {known}."
-                )
+        for name in request.keep_settings:
+            if not f"{name}.".startswith(tuple(f"{entry}." for entry in entries)):
+                known = truncated_list([repr(entry) for entry in entries]) or "there are none"
+                raise ValueError(f"keep_settings names {name!r}, which is in none of the state's entries: {known}.")
+        self._keep_settings += request.keep_settings
+        unreadable = [each for each in self.program.values if each.handler.kind == OPAQUE and each.content is None]
+        values = {built.path: built.value for built in unreadable if built.value is not ABSENT}
+        if not request.is_read_only and not self._is_rollback:  # the first save would, but that may be hours away
+            values = {path: value for path, value in values.items() if not is_left_alone(path, self._keep_settings)}
+            refuse_what_cannot_be_stored(values, can_be_left_alone=True)
 
     def collect(self) -> Collected:
         """Ask the objects for their state, and refuse what could not be loaded again."""
         self._has_begun = True
         for argument, entries in self.sections.items():
             _check_names(argument, entries)
-        walk = Collector(Table().for_value, self.built, self.watcher)
-        saved = walk.collect(self.sections)
-        layout = saved.layout
+        with walk(self.sections, state_of=lambda node: node.handler.state_of(node.value)) as nodes:
+            collection = Collection(nodes, self.program, self._keep_settings)
+        saved, whole = collection.saved, collection.whole
+        _refuse_opaque_values({path: node for path, node in whole.items() if _is_opaque(node)})
         _check_saveable(saved)
-        tensors = gradients.leaf_tensors(walk.arrays)
-        gradients.collect(tensors, self.built, self.watcher, saved)
-        layout.built = self.built.listed | layout.built
-        layout.views = memory.record_views(walk.arrays, walk.inner_arrays, self.built)
-        self._settings.record(saved, walk.stateful)
-        paths = {id(tensor): path for path, tensor in reversed(tensors.items())}
-        for path, value in walk.stateful.items():
-            if isinstance(value, Optimizer) and path in layout.records:
-                layout.records[path]["parameters"] = optimizers.name_parameters(value, paths)
-        self._watch(walk.stateful)
-        arrays = walk.arrays | walk.inner_arrays
+        saved.layout.digests = self._own_digests()
+        arrays = {path: node for path, node in whole.items() if isinstance(node.value, memory.Array)}
+        tensors = self._describe_arrays(arrays, saved)
+        stateful = {path: node for path, node in whole.items() if node.handler.kind == STATEFUL}
+        self._describe_stateful(stateful, tensors, saved)
         return Collected(
             saved=saved,
-            is_sharded=any(is_sharded(array) for path, array in arrays.items() if path[0] == STATE),
-            parameters=[
-                path for path, tensor in tensors.items() if tensor.requires_grad or type(tensor) is nn.Parameter
-            ],
+            is_sharded=any(is_sharded(node.value) for path, node in arrays.items() if path[0] == STATE),
+            parameters=[path for path, each in tensors.items() if each.requires_grad or type(each) is nn.Parameter],
             partitioned=[
-                path for path, value in walk.stateful.items() if path[0] == STATE and optimizers.is_zero(value)
+                path for path, node in stateful.items() if path[0] == STATE and optimizers.is_zero(node.value)
             ],
         )
 
-    def walk_before_restore(self) -> Collector:
-        """Walk over the objects before a restore. Those that have no state to give before their first step are None."""
-        collector = Collector(Table().for_value, self.built, self.watcher, tolerated=(Exception,))
-        collector.collect(self.sections)
-        return collector
+    def _describe_arrays(self, arrays: dict[KeyPath, Node], saved: SavedState) -> dict[KeyPath, Tensor]:
+        """Record their gradients and their shared memory. Returns the tensors that can have a gradient."""
+        own = {path: node for path, node in arrays.items() if node.role is not Role.STATE_DICT}
+        leaves = {path: node for path, node in own.items() if gradients.is_leaf_tensor(node.value)}
+        gradients.collect(leaves, self.watcher, saved)
+        saved.layout.views = memory.record_views(
+            {path: node.value for path, node in own.items()},
+            {path: node.value for path, node in arrays.items() if path not in own},
+            {path: node.origin.memory_owner or node.origin for path, node in own.items() if node.origin},
+        )
+        return {path: node.value for path, node in leaves.items()}
 
-    def plan_restore(
-        self, saved: SavedState, unread: Unread, request: Request, changes: list[edits.Change], fresh: list[KeyPath]
-    ) -> Plan:
-        """Check all that can be checked without changing anything. The paths in ``fresh`` are not restored."""
-        if edits.holds_an_old_value(saved, changes):
-            edits.apply(saved, self.walk_before_restore().saved, changes, self._settings.names, request.keep_settings)
-        plan = Plan(Table(), saved, self.built, self.watcher, request, fresh)
-        plan.is_evaluator = request.is_read_only and not self._settings.names
-        plan.live = self.walk_before_restore().saved if self._is_rollback else None
-        plan.reads = plan_reads(unread, saved, self.built)
-        for section, entries in self.sections.items():
-            plan.add_section(section, entries)
-        arrays = plan.module_tensors | plan.arrays
-        tensors = gradients.leaf_tensors(arrays)
-        by_name = {name_of(path): tensor for path, tensor in tensors.items()}
-        for path, value in plan.restored.items():
-            if isinstance(value, Optimizer):
-                optimizers.check_parameters(value, path, plan, by_name)
-        self._settings.plan(plan)
-        _plan_memory(plan, arrays)
-        if not plan.is_evaluator:
-            plan.steps.append(Step(None, functools.partial(gradients.restore, tensors, self.built, saved)))
-        plan.steps.append(Step(None, functools.partial(self._watch, plan.restored)))
+    def _describe_stateful(self, nodes: dict[KeyPath, Node], tensors: dict[KeyPath, Tensor], saved: SavedState) -> None:
+        workers.refuse_idle_copies({path: node.value for path, node in nodes.items()})
+        self._settings.record(nodes, saved)
+        for path, node in nodes.items():
+            record = saved.layout.records[path]
+            if isinstance(node.value, Optimizer):
+                record["parameters"] = optimizers.name_parameters(node.value, tensors)
+            elif "changes" in record and self.watcher.is_validating(node.value):
+                record["changes"].pop("training", None)
+        self._watch([node.value for node in nodes.values()])
+
+    def live_nodes(self) -> contextlib.AbstractContextManager[list[Node]]:
+        """A walk before a restore. Some objects have no state to give before their first step."""
+
+        def state_of(node: Node) -> object:
+            with contextlib.suppress(Exception):
+                return node.handler.state_of(node.value)
+            return None
+
+        return walk(self.sections, state_of)
+
+    def plan_restore(self, saved: SavedState, unread: Unread, request: Request, fresh: list[KeyPath]) -> list[Write]:
+        """Match and check, which changes nothing. Returns the writes. The paths in ``fresh`` are not restored."""
+        program = self.program
+        resume = Resume(
+            saved=saved,
+            request=request,
+            is_rollback=self._is_rollback,
+            is_evaluator=self.is_evaluator(request),
+            kept_fresh=set(fresh),
+            stateful=[built.value for built in program.stateful],
+            reads=plan_reads(unread, saved, program),
+            classes=Classes({built.cls for built in program.values}),
+            devices=Devices(saved, program.value_at),
+            watcher=self.watcher,
+        )
+        edits = Edits(program, self._own_digests(), saved.layout.digests, request)
+        matches = Matcher(resume, program, edits, self.sections).matches
+        writes = restore.check(matches, resume, program, self._settings)
+        return [*writes, Write(functools.partial(self._finish_restore, matches, edits.followed()), note=edits.line())]
+
+    def is_evaluator(self, request: Request) -> bool:
+        """Whether the job only reads, and has no optimizer."""
+        return request.is_read_only and not self._settings.has_any
+
+    def _finish_restore(self, matches: list[Match], digests: Digests) -> None:
+        self._digests = digests
+        self._watch([match.target for match in matches if match.handler.kind == STATEFUL])
         if not self._is_rollback:
-            plan.steps.append(Step(None, self.watcher.note_modes))
-        return plan
+            self.watcher.note_modes()
+        for match in matches:  # or their cycles would keep the checkpoint in memory until the garbage collector runs
+            match.holder = None
 
 
-def _plan_memory(plan: Plan, arrays: dict[KeyPath, Any]) -> None:
-    """Separate tensors before anything is written to them, and join them once all is."""
-    inner = {path: value for path, value in plan.inner.items() if isinstance(value, memory.Array)}
-    live = {path: array for path, array in arrays.items() if plan.built.origin_of(array, path)} | inner
-    views = plan.saved.layout.views
-    first_steps = []
-    for path, owner in memory.to_separate(live, views).items():
-        tensor = live[path]
-        if tensor is live[owner] or not isinstance(tensor, Tensor):
-            raise _tied(path, owner)
-        first_steps.append(Step(tensor, functools.partial(memory.separate, tensor)))
-        if path in inner:
-            first_steps.append(Step(tensor, functools.partial(_check_separated, plan, path, owner, live[owner])))
-    plan.steps[:0] = first_steps
-    for path, view in views.items():
-        if view["is_new"] and isinstance(arrays.get(path), Tensor) and view["owner"] in arrays:
-            plan.steps.append(
-                Step(arrays[path], functools.partial(memory.join, arrays[path], arrays[view["owner"]], view))
-            )
+def _is_opaque(node: Node) -> bool:
+    return node.handler.kind == OPAQUE
 
 
-def _check_separated(plan: Plan, path: KeyPath, owner: KeyPath, owner_array: memory.Array) -> None:
-    """An object's state dict may give a view of its tensor, so that separating that has had no effect."""
-    holder = max((outer for outer in plan.restored if is_within(path, outer)), key=len)
-    state = dict(leaves(plan.restored[holder].state_dict(), holder, skip=SCALARS))
-    if memory.find_views({owner: owner_array, path: state[path]}):  # type: ignore[dict-item]
-        raise _tied(path, owner)
-
-
-def _tied(path: KeyPath, owner: KeyPath) -> ValueError:
-    return ValueError(
-        f"{name_of(owner)} and {name_of(path)} are tied here but were saved apart, so one would overwrite the other. "
-        "Give each its own tensor before resume(), as with .clone()."
-    )
+def _refuse_opaque_values(nodes: dict[KeyPath, Node]) -> None:
+    are_attributes = not any(node.handler.is_stored_whole(node) for node in nodes.values())
+    refuse_what_cannot_be_stored({path: node.value for path, node in nodes.items()}, can_be_left_alone=are_attributes)
 
 
 def _check_names(argument: str, entries: Mapping[str, object]) -> None:
@@ -231,11 +238,13 @@ def _check_entries(argument: str, entries: Mapping[str, object]) -> None:
 
 def _is_immutable(value: Any) -> bool:
     """Whether it is, or holds, a constant that only its container could be given another value for."""
-    kind = Table().for_value(value).kind
-    if kind in (TUPLE, FROZEN):
-        parts = list(value if kind == TUPLE else attributes_of(value).values())
+    if is_constant(value):
+        return True
+    handler = Table().for_value(value)
+    if handler.kind in (TUPLE, FROZEN):
+        parts = handler.children(value).values()
         return not parts or any(map(_is_immutable, parts))
-    return kind in (CONSTANT, ENUM)
+    return handler.kind == ENUM
 
 
 def _is_state_dict(value: dict[str, object]) -> bool:
@@ -243,8 +252,8 @@ def _is_state_dict(value: dict[str, object]) -> bool:
 
 
 def _check_saveable(saved: SavedState) -> None:
-    check_saveable(saved.state, sharded=True, advice=_ADVICE)
-    check_saveable(saved.per_rank, advice=_ADVICE)
+    check_saveable(saved.state, sharded=True)
+    check_saveable(saved.per_rank)
     for path, value in saved.attributes.items():
         if type(value) not in SCALARS:
-            check_saveable({name_of(path): value}, sharded=path[0] == STATE, advice=_ADVICE)
+            check_saveable({name_of(path): value}, sharded=path[0] == STATE)

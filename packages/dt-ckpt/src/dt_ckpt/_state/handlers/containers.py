@@ -4,29 +4,27 @@ from __future__ import annotations
 
 import collections
 import copy
-from collections.abc import Iterable, Mapping, MutableMapping
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
 
-from ..._files.trees import DICTS, SCALARS, KeyPath, holds_only, with_children
+from ..._files.trees import DICTS, are_all, with_children
 from ..classes import class_name
-from ..collect import Collector
-from ..plan import Item, Plan
-from ..saved import ABSENT, ATTRIBUTES, DICT, LIST, SET, Record, is_entry, name_of
-from .base import Handler, saved_class
-from .constants import is_constant
-from .objects import attributes_of, set_attributes, stored_mapping
+from ..constants import are_constants, are_same, is_constant
+from ..digests import digest
+from ..nodes import Built, Handler, Match, Node, Role, Write
+from ..saved import ABSENT, ATTRIBUTES, DICT, LIST, PAIRS, SET, Record
+from .listings import Listing, changes_to
+from .objects import attributes_of, checked_changes, set_attributes, stored_mapping
 
 _STORABLE_FACTORIES = (None, list, dict, set, tuple, int, float, str, bool)
-
-
-class _Content(NamedTuple):
-    items: Any
-    attributes: dict[Any, object]
+_BYTES_PER_SLOT = 16  # in a set's hash table
 
 
 class _ContainerHandler(Handler):
     """The methods of the built-in base are used, since a subclass's own may do more than store an item."""
 
+    is_held = True
     bases: tuple[type, ...]
 
     def matches(self, value: object) -> bool:
@@ -35,35 +33,51 @@ class _ContainerHandler(Handler):
     def _base_of(self, value: object) -> Any:
         return next((base for base in self.bases if isinstance(value, base)), type(value))
 
-    def _collect_class(self, value: object, path: KeyPath, record: Record, collector: Collector) -> None:
-        record["kind"], record["class_name"] = self.kind, class_name(type(value))
-        for name, stored in collector.visit_all(attributes_of(value).items(), (*path, ATTRIBUTES)):
-            collector.saved.attributes[(*path, ATTRIBUTES, name)] = stored
+    def items(self, value: Any) -> Mapping[Any, object]:
+        """Those that need nodes of their own."""
+        raise NotImplementedError
 
-    def build(self, item: Item, plan: Plan) -> object:
-        if "class_name" not in item.record:
-            is_finished = holds_only(item.stored) and plan.is_plain_data(item.path)
-            return item.stored if is_finished else copy.copy(item.stored)
-        kind = saved_class(item, plan, self.bases)
+    def fill(self, match: Match) -> Iterable[Write]:
+        """The writes for the items."""
+        raise NotImplementedError
+
+    def children(self, value: Any) -> Mapping[Any, object]:
+        if type(value) in self.bases:
+            return self.items(value)
+        return {**self.items(value), ATTRIBUTES: Listing(attributes_of(value))}
+
+    def parts(self, node: Node) -> Iterable[tuple[Role, Mapping[Any, object]]]:
+        parts = [(node.role, self.items(node.value))]
+        if type(node.value) not in self.bases:
+            role = node.role if node.role in (Role.STATE_DICT, Role.DATA) else Role.ATTRIBUTE
+            parts.append((role, {ATTRIBUTES: Listing(attributes_of(node.value))}))
+        return parts
+
+    def _record_class(self, node: Node, record: Record) -> None:
+        record["kind"], record["class_name"] = self.kind, class_name(type(node.value))
+
+    def new(self, match: Match) -> Any:
+        if "class_name" not in match.record and "changes_only" not in match.record:
+            return copy.copy(match.stored)
+        kind = match.saved_class(self.bases)
         if kind is None:
             return ABSENT
         base: Any = next(base for base in self.bases if issubclass(kind, base))
         container = base.__new__(kind)
         if base is collections.deque:
-            collections.deque.__init__(container, (), item.stored.maxlen)
+            like = match.baseline.value if match.baseline and "changes_only" in match.record else match.stored
+            collections.deque.__init__(container, (), like.maxlen)
         return container
 
-    def _content(self, live: object, item: Item, plan: Plan, items: object) -> object:
-        own = attributes_of(item.template) if type(item.template) is type(live) else {}
-        attributes = plan.children((*item.path, ATTRIBUTES), plan.attributes_of(item.path), own)
-        return ABSENT if items is live and not attributes else _Content(items, attributes)
-
-    def _children(self, item: Item, plan: Plan, stored: Iterable[object], own: Iterable[object]) -> list[object]:
-        return list(plan.children(item.path, dict(enumerate(stored)), dict(enumerate(own))).values())
+    def check(self, match: Match) -> Iterator[Write]:
+        yield from self.fill(match)
+        if match.attributes is not None:
+            changes = checked_changes(match.target, attributes_of(match.target), match.attributes)
+            yield Write(functools.partial(set_attributes, match.target, changes))
 
 
 class ListHandler(_ContainerHandler):
-    """Lists and deques."""
+    """Lists and deques. One that holds only constants has no children, and is compared with a copy."""
 
     kind = LIST
     bases = (collections.deque, list)
@@ -71,92 +85,145 @@ class ListHandler(_ContainerHandler):
     def describe(self, value: object) -> str:
         return f"deque(maxlen={value.maxlen})" if isinstance(value, collections.deque) else type(value).__name__
 
-    def collect(self, value: Any, path: KeyPath, record: Record, collector: Collector) -> object:
-        base = self._base_of(value)
-        if type(value) is not base:
-            self._collect_class(value, path, record, collector)
-            items = list(base.__iter__(value))
-            value = items if base is list else collections.deque(items, value.maxlen)
-        return value if holds_only(value) else with_children(value, collector.visit_all(enumerate(value), path))
+    def _as_base(self, value: Any) -> Any:
+        if type(value) in self.bases:
+            return value
+        items = self._base_of(value).__iter__(value)
+        return list(items) if isinstance(value, list) else collections.deque(items, value.maxlen)
 
-    def fits(self, live: object, item: Item, plan: Plan) -> bool:
-        return self.matches(live) and type(item.stored) in self.bases and item.record.get("kind", LIST) == LIST
+    def items(self, value: Any) -> Mapping[Any, object]:
+        value = self._as_base(value)
+        return {} if are_constants(value) else dict(enumerate(value))
 
-    def check(self, live: Any, item: Item, plan: Plan) -> object:
-        items = item.stored
-        if not holds_only(items) or not plan.is_plain_data(item.path):
-            items = self._children(item, plan, items, item.template if self.matches(item.template) else ())
-        if isinstance(live, collections.deque) and live.maxlen is not None and len(items) > live.maxlen:
-            plan.warnings.append(
-                f"{name_of(item.path)!r} held {len(items)} items and has room for {live.maxlen} here, so the oldest "
-                "are dropped."
-            )
-        return self._content(live, item, plan, items)
+    def remember(self, node: Node, built: Built) -> None:
+        built.content = None if 0 in node.children else list(self._as_base(node.value))
 
-    def restore(self, live: Any, content: _Content) -> None:
-        base = self._base_of(live)
-        base.clear(live)
-        base.extend(live, content.items)
-        set_attributes(live, content.attributes)
+    def has_changed(self, node: Node, baseline: Built) -> bool:
+        if baseline.content is None:
+            return 0 not in node.children
+        return not are_same(self._as_base(node.value), baseline.content)
+
+    def store(self, node: Node, children: dict[Any, Any], record: Record) -> object:
+        if type(node.value) not in self.bases:
+            self._record_class(node, record)
+        value = self._as_base(node.value)
+        return with_children(value, list(children.items())) if children else value
+
+    def fits(self, live: object, match: Match) -> bool:
+        return self.matches(live) and type(match.stored) in self.bases and match.record.get("kind", LIST) == LIST
+
+    def saved_children(self, match: Match) -> Mapping[Any, object]:
+        return dict(enumerate(match.stored))
+
+    def fill(self, match: Match) -> Iterator[Write]:
+        live, items = match.target, match.plain_items or list(match.values.values())
+        room, warning = live.maxlen if isinstance(live, collections.deque) else None, ""
+        if room is not None and len(items) > room:
+            warning = f"{match.name!r} held {len(items)} items and has room for {room} here, so the oldest are dropped."
+        yield Write(functools.partial(self._base_of(live).clear, live))
+        yield Write(functools.partial(self._base_of(live).extend, live, items), warning=warning)
 
 
 class DictHandler(_ContainerHandler):
-    """A dict whose keys are objects, such as parameters, is stored as a list of pairs."""
+    """Dicts whose keys are constants."""
 
     kind = DICT
+    is_keyed = True
     bases = (collections.OrderedDict, collections.defaultdict, dict)
 
-    def collect(self, value: Any, path: KeyPath, record: Record, collector: Collector) -> object:
-        has_own_factory = (
-            isinstance(value, collections.defaultdict) and value.default_factory not in _STORABLE_FACTORIES
-        )
-        # An entry is stored as a plain dict, which stock torch.load reads.
-        if type(value) not in DICTS or has_own_factory or (is_entry(path) and type(value) is not dict):
-            self._collect_class(value, path, record, collector)
-            value = dict(self._base_of(value).items(value))
-        if not (set(map(type, value)) <= SCALARS or all(map(is_constant, value))):
-            record["kind"], record["class_name"] = DICT, record.get("class_name", class_name(type(value)))
-            return [stored for _, stored in collector.visit_all(enumerate(value.items()), path)]
-        return value if holds_only(value) else with_children(value, collector.visit_all(value.items(), path))
+    def refined(self, value: Any) -> Handler:
+        return self if are_constants(dict.keys(value)) else PAIRS_HANDLER
 
-    def fits(self, live: object, item: Item, plan: Plan) -> bool:
-        return isinstance(live, MutableMapping) and (stored_mapping(item) is not None or _holds_pairs(item))
+    def items(self, value: Any) -> Mapping[Any, object]:
+        return value if type(value) is dict else dict(self._base_of(value).items(value))
 
-    def build(self, item: Item, plan: Plan) -> object:
-        container = super().build(item, plan)
-        if isinstance(container, collections.defaultdict) and "class_name" in item.record:
-            if not isinstance(item.template, collections.defaultdict):
+    def store(self, node: Node, children: dict[Any, Any], record: Record) -> object:
+        value = node.value
+        has_own_factory = getattr(type(value), "default_factory", None) and _has_own_factory(value)
+        is_entry = node.depth == 2  # which is stored as a plain dict, since stock torch.load reads that
+        if type(value) not in DICTS or has_own_factory or (is_entry and type(value) is not dict):
+            self._record_class(node, record)
+            return children
+        return children if type(value) is dict else with_children(value, list(children.items()))
+
+    def fits(self, live: object, match: Match) -> bool:
+        return isinstance(live, MutableMapping) and stored_mapping(match) is not None
+
+    def new(self, match: Match) -> Any:
+        container = super().new(match)
+        if isinstance(container, collections.defaultdict) and "kind" in match.record:
+            like = match.baseline.value if match.baseline else match.present
+            if not isinstance(like, collections.defaultdict):
                 raise ValueError(
-                    f"{name_of(item.path)!r} was a defaultdict, whose factory a checkpoint cannot hold. Put an empty "
-                    "one at that key before resume()."
+                    f"{match.name!r} was a defaultdict, whose factory a checkpoint cannot hold. Put an empty one at "
+                    "that key before resume()."
                 )
-            container.default_factory = item.template.default_factory
+            container.default_factory = like.default_factory
         return container
 
-    def check(self, live: Any, item: Item, plan: Plan) -> object:
-        if _holds_pairs(item):
-            own_pairs = item.template.items() if isinstance(item.template, dict) else ()
-            return self._content(live, item, plan, self._children(item, plan, item.stored, own_pairs))
-        stored = stored_mapping(item) or {}
-        if holds_only(stored) and plan.is_plain_data(item.path):
-            return self._content(live, item, plan, stored)
-        own: Mapping[Any, object] = dict(item.template) if isinstance(item.template, Mapping) else {}
-        if isinstance(live, collections.defaultdict) and live.default_factory not in _STORABLE_FACTORIES:
-            for key in stored.keys() - own.keys():
-                if "kind" in plan.saved.layout.records.get((*item.path, key), ()):
-                    plan.stand_ins[(*item.path, key)] = live.default_factory()
-        return self._content(live, item, plan, plan.children(item.path, stored, own))
+    def saved_children(self, match: Match) -> Mapping[Any, object]:
+        return stored_mapping(match) or {}
 
-    def restore(self, live: Any, content: _Content) -> None:
+    def present_children(self, match: Match) -> Mapping[Any, object]:
+        """A ``defaultdict``'s factory makes the objects that dt cannot, such as modules."""
+        live = match.present if match.is_new else match.target
+        if not isinstance(live, dict):
+            return live if isinstance(live, Mapping) else {}
+        present, records = dict(self.children(live)), match.resume.saved.layout.records
+        if isinstance(live, collections.defaultdict) and live.default_factory and _has_own_factory(live):
+            lacking = [key for key in match.stored or () if key not in present]
+            present |= {key: live.default_factory() for key in lacking if "kind" in records.get((*match.path, key), ())}
+        return present
+
+    def fill(self, match: Match) -> Iterator[Write]:
+        live = match.target
+        if (
+            match.is_new
+            or not isinstance(live, dict)
+            or list(live) != list(match.values)
+            or changes_to(self.items(live), match.values)
+        ):
+            yield Write(functools.partial(self._refill, live, match.values.items()))
+
+    def _refill(self, live: Any, items: Iterable[Any]) -> None:
         base = self._base_of(live)
         base.clear(live)
-        for key, value in dict(content.items).items():
+        for key, value in items:
             base.__setitem__(live, key, value)
-        set_attributes(live, content.attributes)
 
 
-def _holds_pairs(item: Item) -> bool:
-    return item.record.get("kind") == DICT and type(item.stored) is list
+def _has_own_factory(value: Any) -> bool:
+    return isinstance(value, collections.defaultdict) and value.default_factory not in _STORABLE_FACTORIES
+
+
+class _PairsHandler(DictHandler):
+    """A dict whose keys are objects, such as parameters, is stored as a list of pairs."""
+
+    kind = PAIRS
+    is_keyed = False
+
+    def items(self, value: Any) -> Mapping[Any, object]:
+        return dict(enumerate(self._base_of(value).items(value)))
+
+    def store(self, node: Node, children: dict[Any, Any], record: Record) -> object:
+        self._record_class(node, record)
+        return list(children.values())
+
+    def fits(self, live: object, match: Match) -> bool:
+        return isinstance(live, dict) and match.record.get("kind") == PAIRS
+
+    def saved_children(self, match: Match) -> Mapping[Any, object]:
+        return dict(enumerate(match.stored))
+
+    def present_children(self, match: Match) -> Mapping[Any, object]:
+        return Handler.present_children(self, match)
+
+    def fill(self, match: Match) -> Iterator[Write]:
+        pairs = [(key, value) for key, value in match.values.values()]
+        yield Write(functools.partial(self._refill, match.target, pairs))
+
+
+PAIRS_HANDLER = _PairsHandler()
 
 
 class SetHandler(_ContainerHandler):
@@ -165,23 +232,67 @@ class SetHandler(_ContainerHandler):
     kind = SET
     bases = (bytearray, set)
 
-    def collect(self, value: Any, path: KeyPath, record: Record, collector: Collector) -> object:
-        if type(value) is bytearray or (type(value) is set and all(map(is_constant, value))):
+    def items(self, value: Any) -> Mapping[Any, object]:
+        if isinstance(value, bytearray) or are_constants(value):
+            return {}
+        return dict(enumerate(sorted(value, key=_sort_key)))
+
+    def remember(self, node: Node, built: Built) -> None:
+        built.content = None if 0 in node.children else self._base_of(node.value)(node.value)
+
+    def summary(self, built: Built) -> object:
+        return sorted(map(repr, built.content)) if isinstance(built.content, set) else built.content
+
+    def has_changed(self, node: Node, baseline: Built) -> bool:
+        return 0 not in node.children if baseline.content is None else node.value != baseline.content
+
+    def store(self, node: Node, children: dict[Any, Any], record: Record) -> object:
+        value = node.value
+        if isinstance(value, set) and value and are_all(value, {int, float}):  # others have no order that repeats
+            record["order"], record["slots"] = list(value), _slots_of(value)
+        if type(value) in self.bases and not children:
             return value
-        self._collect_class(value, path, record, collector)
-        return [stored for _, stored in collector.visit_all(enumerate(value), path)]
+        self._record_class(node, record)
+        return list(children.values() or value)
 
-    def fits(self, live: object, item: Item, plan: Plan) -> bool:
-        return type(live) is type(item.stored) or (self.matches(live) and item.record.get("kind") == SET)
+    def fits(self, live: object, match: Match) -> bool:
+        return type(live) is type(match.stored) or (self.matches(live) and match.record.get("kind") == SET)
 
-    def check(self, live: Any, item: Item, plan: Plan) -> object:
-        items = self._children(item, plan, item.stored, ()) if type(item.stored) is list else item.stored
-        return self._content(live, item, plan, items)
+    def saved_children(self, match: Match) -> Mapping[Any, object]:
+        return dict(enumerate(match.stored))
 
-    def restore(self, live: Any, content: _Content) -> None:
+    def fill(self, match: Match) -> Iterator[Write]:
+        live, items = match.target, match.plain_items or list(match.values.values())
         if isinstance(live, bytearray):
-            live[:] = content.items
+            yield Write(functools.partial(bytearray.__init__, live, bytes(items)))
+        elif "order" not in match.record:
+            yield Write(functools.partial(set.__init__, live, items))
         else:
-            set.clear(live)
-            set.update(live, content.items)
-        set_attributes(live, content.attributes)
+            order, slots = match.record["order"], min(match.record["slots"], 1 << 26)
+            _refill_in_order(trial := set[object](), order, slots)
+            note = f"the set {match.name!r} has its items in another order now. If that matters, loop over it sorted."
+            yield Write(
+                functools.partial(_refill_in_order, live, order, slots), note="" if list(trial) == order else note
+            )
+
+
+def _sort_key(value: object) -> str:
+    """The order of a set of objects differs between processes, and an origin must not."""
+    attributes = {name: each for name, each in attributes_of(value).items() if is_constant(each)}
+    return digest(value if is_constant(value) else (class_name(type(value)), attributes))
+
+
+def _slots_of(items: set[Any]) -> int:
+    """0 for the smallest table, which is part of the set itself."""
+    return (set.__sizeof__(items) - type(items).__basicsize__) // _BYTES_PER_SLOT
+
+
+def _refill_in_order(live: set[object], items: Collection[object], slots: int) -> None:
+    """An item's place is its hash modulo the table's size, and CPython sizes a table for twice what it is given."""
+    first = list(items)[: max(slots // 2 - 1, 0)]
+    padding = [object() for _ in range(slots // 4 - len(first))]
+    set.clear(live)
+    set.update(live, dict.fromkeys([*first, *padding]))
+    for each in padding:
+        set.remove(live, each)
+    set.update(live, items)

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..._common import buckets, torch_internals
 from ..._common.rank import live_distributed
-from ..plan import Plan, Step
+from ..nodes import Write
 from ..saved import DdpState
 
 
@@ -66,12 +66,10 @@ def collect(module: nn.Module) -> list[DdpState]:
     return states
 
 
-def plan_restore(module: nn.Module, states: list[DdpState], plan: Plan) -> None:
+def writes(module: nn.Module, states: list[DdpState]) -> Iterator[Write]:
     """Regrouping runs the communication hook, so it comes before that hook's state is restored."""
-    if not states or plan.is_evaluator:
-        return
-    for wrapped, state in zip(_wrappers_in(module), states, strict=False):
-        plan.steps.insert(0, Step(wrapped, functools.partial(_restore, wrapped, state)))
+    for state, wrapped in zip(states, _wrappers_in(module), strict=False):
+        yield Write(functools.partial(_restore, wrapped, state), is_early=True)
 
 
 def _restore(wrapped: DistributedDataParallel, state: DdpState) -> None:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..._files.trees import KeyPath, map_leaves
-from ..collect import Collector
-from ..plan import Item, Plan
-from ..saved import GENERATOR, Record, name_of
-from .base import Handler
+from ..._files.trees import map_leaves
+from ..nodes import WHOLE, Built, Handler, Match, Node, Role, Write, refuse_to_roll_back
+from ..saved import ABSENT, GENERATOR, Record
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
 
 
 class GeneratorHandler(Handler):
@@ -28,27 +31,45 @@ class GeneratorHandler(Handler):
     def describe(self, value: Generator) -> str:
         return _algorithm_of(value)
 
-    def collect(self, value: Generator, path: KeyPath, record: Record, collector: Collector) -> object:
-        record["kind"], record["class_name"] = GENERATOR, _algorithm_of(value)
-        return get_state(value)
+    def remember(self, node: Node, built: Built) -> None:
+        built.is_data = node.role is Role.DATA
+        built.content = None if node.role in WHOLE else get_state(node.value)
 
-    def fits(self, live: Any, item: Item, plan: Plan) -> bool:
-        return self.matches(live) and item.record.get("kind") == GENERATOR
+    def has_changed(self, node: Node, baseline: Built) -> bool:
+        return node.origin is None or get_state(node.value) != baseline.content
 
-    def build(self, item: Item, plan: Plan) -> Generator:
-        return _new(item.record["class_name"])
+    def is_stored_whole(self, node: Node) -> bool:
+        return node.baseline is None or not node.baseline.is_data
 
-    def check(self, live: Generator, item: Item, plan: Plan) -> object:
-        if _algorithm_of(live) != item.record["class_name"]:
+    def store(self, node: Node, children: dict[Any, Any], record: Record) -> object:
+        record["kind"], record["class_name"] = GENERATOR, _algorithm_of(node.value)
+        state = get_state(node.value)
+        if node.origin is not None and state == node.origin.content:
+            record["is_unchanged"] = True
+        return state
+
+    def fits(self, live: Any, match: Match) -> bool:
+        return self.matches(live) and match.record.get("kind") == GENERATOR
+
+    def new(self, match: Match) -> object:
+        if "changes_only" in match.record:
+            refuse_to_roll_back(match)
+            return ABSENT
+        return _new(match.record["class_name"])
+
+    def check(self, match: Match) -> Iterator[Write]:
+        here, saved = _algorithm_of(match.target), match.record["class_name"]
+        if here != saved:
             raise ValueError(
-                f"{name_of(item.path)!r} is a {_algorithm_of(live)} here but was a {item.record['class_name']}, whose "
-                "state does not fit it. Build the same kind. Or give it a new name, and pass that name as "
-                "allow_missing and the old one as allow_unexpected."
+                f"{match.name!r} is a {here} here but was a {saved}, whose state does not fit it. Build the same kind. "
+                "Or give it a new name, and pass that name as allow_missing and the old one as allow_unexpected."
             )
-        return item.stored
+        set_state(copy.deepcopy(match.target), match.stored)  # which raises if it is no such state
+        yield Write(functools.partial(set_state, match.target, match.stored))
 
-    def restore(self, live: Generator, content: object) -> None:
-        set_state(live, content)
+    def check_changes(self, match: Match, baseline: Built) -> Iterator[Write]:
+        if baseline.content is not None:
+            yield Write(functools.partial(set_state, match.target, baseline.content))
 
 
 def _algorithm_of(value: Generator) -> str:
@@ -68,12 +89,11 @@ def _new(algorithm: str) -> Generator:
         return torch.Generator(variant)
     if family == "random.Random":
         return random.Random()
-    bit_generator = getattr(np.random, variant, None)
-    if not (isinstance(bit_generator, type) and issubclass(bit_generator, np.random.BitGenerator)):
+    if variant not in _BIT_GENERATORS:
         raise ValueError(f"NumPy has no bit generator {variant!r}. Build that generator before resume().")
     if family == "numpy.Generator":
-        return np.random.Generator(bit_generator())
-    return np.random.RandomState(bit_generator())
+        return np.random.Generator(_BIT_GENERATORS[variant]())
+    return np.random.RandomState(_BIT_GENERATORS[variant]())
 
 
 def get_state(generator: Generator) -> object:

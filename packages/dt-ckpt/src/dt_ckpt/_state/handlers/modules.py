@@ -1,32 +1,45 @@
-"""Modules: their state dict, and whatever else the run has changed since they were built."""
+"""Modules: their state dict, their layers' attributes, and what the run has done to their structure."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
 from ..._common import torch_internals
-from ..._files.trees import KeyPath
+from ..._common.torch_internals import own_buffers, own_parameters
 from ..._files.weights import bare_key, plan_load, renamed
-from ..classes import class_name
-from ..collect import Collector
+from ..constants import is_constant
 from ..devices import device_of
-from ..plan import Item, Plan
-from ..saved import ABSENT, ATTRIBUTES, STATEFUL, ModuleChanges, Record, name_of
+from ..nodes import Built, Match, Node, Role, Write
+from ..request import names_within
+from ..saved import ABSENT, ATTRIBUTES, TENSOR, ModuleChanges, Record, name_of
 from . import ddp
-from . import layers as _layers
-from .layers import Assignment, Layers, layers_of, tensors_of
+from .arrays import describe_array, is_on_a_file
+from .functions import FUNCTIONS
+from .layers import Layers, assign, attributes_of_layers, layers_of, split, tensors_of
+from .objects import checked_changes
+from .resources import RESOURCES
 from .stateful import LATEST_HINT, StatefulHandler
 
 
-class _Content(NamedTuple):
-    tensors: list[Assignment]  # those that the run has replaced
-    read: Callable[[], None] | None  # fills the module's tensors from the file, so that ``load`` has nothing to copy
-    load: Callable[[], None]
-    attributes: list[Assignment]
+class _BuiltLayer(NamedTuple):
+    module: weakref.ref[Any]
+    class_name: str
+    training: bool
+    hooks: int
+    parameters: frozenset[str]
+
+
+class _State(NamedTuple):
+    """What one walk reads of a module."""
+
+    state_dict: dict[str, object]
+    layers: Layers
+    weights: dict[str, Tensor]
 
 
 class ModuleHandler(StatefulHandler):
@@ -35,72 +48,174 @@ class ModuleHandler(StatefulHandler):
     def matches(self, value: object) -> bool:
         return isinstance(value, nn.Module)
 
-    def collect(self, value: nn.Module, path: KeyPath, record: Record, collector: Collector) -> object:
-        record["kind"], record["class_name"] = STATEFUL, class_name(type(value))
-        collector.stateful[path] = value
-        if (device := device_of(value).type) != "cpu":
-            record["device"] = device
-        stored: dict[str, object] = {}
-        # A survey needs the state dict only of a module within another's attributes, to tell later if it has changed.
-        if not collector.is_survey or ATTRIBUTES in path:
-            stored = renamed(value.state_dict(), functools.partial(bare_key, value))  # FSDP2 reshards at this call
+    def state_of(self, value: nn.Module) -> _State:
+        state_dict = renamed(value.state_dict(), functools.partial(bare_key, value))  # FSDP2 reshards at this call
         layers = layers_of(value)
-        tensors = tensors_of(layers)
+        return _State(state_dict, layers, tensors_of(layers))
+
+    def children(self, value: nn.Module) -> Mapping[Any, object]:
+        layers = _sharded_layers(value)
+        return {**tensors_of(layers), ATTRIBUTES: attributes_of_layers(layers)}
+
+    def parts(self, node: Node) -> Iterable[tuple[Role, Mapping[Any, object]]]:
+        if node.state is None:
+            layers = _sharded_layers(node.value)
+            node.state = _State({}, layers, tensors_of(layers))
+        state_dict, layers, weights = node.state
+        extra = {key: value for key, value in state_dict.items() if key not in weights}
+        attributes = {ATTRIBUTES: attributes_of_layers(layers)}
+        return [(Role.WEIGHT, weights), (Role.STATE_DICT, extra), (Role.ATTRIBUTE, attributes)]
+
+    def remember(self, node: Node, built: Built) -> None:
+        ddp.collect(node.value)  # which begins to watch the wrappers
+        built.content = {
+            prefix: _BuiltLayer(
+                module=weakref.ref(layer),
+                class_name=type(layer).__name__,
+                training=layer.training,
+                hooks=torch_internals.count_hooks(layer),
+                parameters=frozenset(own_parameters(layer)),
+            )
+            for prefix, layer in node.state.layers.items()
+        }
+
+    def store(self, node: Node, children: dict[Any, Any], record: Record) -> object:
+        super().store(node, {}, record)
+        state_dict, layers, weights = node.state
         if torch_internals.holds_unreduced_gradients(layers.values()):
             raise ValueError(
-                f"Cannot save {name_of(path)!r}: FSDP2 holds gradients that it has not reduced yet. Save after "
+                f"Cannot save {name_of(node.path)!r}: FSDP2 holds gradients that it has not reduced yet. Save after "
                 "optimizer.step(), or keep the gradient sync on."
             )
-        if collector.is_survey:
-            _layers.survey(layers, tensors, path, collector)
-        if changes := _layers.collect_changes(value, layers, tensors, stored, path, record, collector):
+        if (device := device_of(node.value).type) != "cpu":
+            record["device"] = device
+        if changes := _changes(layers, node.children[ATTRIBUTES].value, node.baseline):
             record["changes"] = changes
-        if wrappers := ddp.collect(value):
+        if wrappers := ddp.collect(node.value):
             record["ddp"] = wrappers
-        for key, tensor in tensors.items():
-            collector.arrays[(*path, key)] = tensor
-            collector.claim(tensor, (*path, key))
-        for key in stored.keys() - tensors.keys():  # extra state
-            stored[key] = collector.visit(stored[key], (*path, key))
-        return stored
+        state_dict.update({key: value for key, value in children.items() if key not in weights or value is None})
+        return state_dict
 
-    def check(self, live: nn.Module, item: Item, plan: Plan) -> _Content:
-        path, changes = item.path, item.record.get("changes", ModuleChanges())
-        plan.restored[path] = live
-        layers = layers_of(live)
-        tensors = tensors_of(layers)
-        _check_layers(layers, item, plan)
-        state = renamed(item.stored, str)
-        replaced = _plan_tensors(layers, state, item, plan)
-        for key in state.keys() - tensors.keys() - replaced.keys():
-            state[key] = plan.visit(state[key], (*path, key))
-        plan.module_tensors.update({(*path, key): tensor for key, tensor in tensors.items() if key not in replaced})
+    def saved_children(self, match: Match) -> Mapping[Any, object]:
+        """All but the tensors that loading the state dict is enough for."""
+        records, present = match.resume.saved.layout.records, match.present_children
+        built = {} if match.baseline is None or match.is_new else match.baseline.children
+        return {
+            key: value
+            for key, value in match.stored.items()
+            if key not in present or (*match.path, key) in records or needs_a_match(present[key], built.get(key))
+        }
+
+    def present_children(self, match: Match) -> Mapping[Any, object]:
+        return self.children(match.target)
+
+    def check(self, match: Match) -> Iterator[Write]:
+        module, request, layers = match.target, match.resume.request, layers_of(match.target)
+        changes = match.record.get("changes", ModuleChanges())
+        built_attributes = match.attributes.present if match.attributes and match.resume.is_rollback else {}
+        later = _changes(layers, built_attributes, match.baseline) if match.resume.is_rollback else ModuleChanges()
+        _check_layers(layers, match, changes, later)
+        replaced = _replaced_weights(match)
+        state = renamed(match.stored, str)
+        state.update(match.values)
+        allowed = names_within(match.path, request.allow_missing), names_within(match.path, request.allow_unexpected)
         try:
-            allow_unexpected = plan.names_within(path, plan.request.allow_unexpected)
-            load = plan_load(live, state, plan.names_within(path), allow_unexpected, unchecked=replaced.keys())
+            load = plan_load(module, state, *allowed, unchecked=replaced.keys())
         except ValueError as error:
-            raise ValueError(f"{name_of(path)!r}: {error}") from None
-        ddp.plan_restore(live, item.record.get("ddp", []), plan)
-        attributes = _layers.plan_attributes(layers, item, plan) + _layers.plan_modes(live, layers, changes, path, plan)
-        return _Content(list(replaced.values()), plan.reads.get(path), load, attributes)
+            raise ValueError(f"{match.name!r}: {error}") from None
+        for key, tensor in replaced.items():
+            prefix, name = split(key)
+            if prefix in layers and (tensor is not None or name in own_buffers(layers[prefix])):
+                _refuse_a_reserved_name(layers[prefix], name, match)
+                yield Write(functools.partial(assign, layers[prefix], name, tensor, "weight"))
+        if read := match.resume.reads.get(match.path):
+            yield Write(read)
+        yield Write(load)
+        if match.attributes is not None:
+            yield from _attribute_writes(layers, match.attributes, changes, later)
+        if not match.resume.is_evaluator:
+            yield from ddp.writes(module, match.record.get("ddp", []))
+            yield from _mode_writes(layers, match, changes)
 
-    def restore(self, live: nn.Module, content: Any) -> None:
-        for assignment in content.tensors:
-            assignment.apply()
-        if content.read is not None:
-            content.read()
-        content.load()
-        for assignment in content.attributes:
-            assignment.apply()
+
+def _sharded_layers(module: nn.Module) -> Layers:
+    layers = layers_of(module)
+    torch_internals.reshard(layers.values())
+    return layers
 
 
-def _check_layers(layers: Layers, item: Item, plan: Plan) -> None:
+def needs_a_record(weight: Node) -> bool:
+    """Whether loading the state dict would not be enough to restore a parameter or a buffer."""
+    module, built = weight.holder, weight.replaces
+    if module is None or module.baseline is None or not isinstance(module.state.state_dict.get(weight.key), Tensor):
+        return False
+    if built is None:
+        return weight.origin is not None or not isinstance(weight.value, nn.Parameter)
+    has_moved = weight.origin not in (None, built)
+    return has_moved or needs_a_match(weight.value, built)
+
+
+def needs_a_match(weight: object, built: Built | None) -> bool:
+    """Whether a weight is on a file, or is not the one that was built. A new parameter of the same shape will do."""
+    if built is None or not isinstance(weight, Tensor) or built.description.endswith("lazy"):
+        return False
+    is_another_buffer = not isinstance(weight, nn.Parameter) and weight is not built.value
+    return is_another_buffer or is_on_a_file(built) or describe_array(weight) != built.description
+
+
+def _replaced_weights(match: Match) -> dict[str, Any]:
+    """The parameters and buffers that the run has replaced, resized or set to None, by key."""
+    records, built = match.resume.saved.layout.records, {} if match.baseline is None else match.baseline.children
+    replaced: dict[str, Any] = dict.fromkeys(match.record.get("removed", ()))
+    for key, value in match.values.items():
+        if isinstance(value, Tensor) and (key in built or records.get((*match.path, key), {}).get("kind") == TENSOR):
+            replaced[key] = value
+    return replaced
+
+
+def weights_after(match: Match) -> dict[str, Tensor]:
+    """A module's parameters and persistent buffers, as they will be once it is restored."""
+    weights = {**match.present_children, **_replaced_weights(match)}
+    return {key: tensor for key, tensor in weights.items() if isinstance(tensor, Tensor)}
+
+
+def _changes(layers: Layers, attributes: Any, baseline: Built | None) -> ModuleChanges:
+    """Compare a module's structure with how it was built. If it was not, all its modes are stored."""
+    built: dict[str, _BuiltLayer] = {} if baseline is None else baseline.content
+    before = {} if baseline is None else baseline.children[ATTRIBUTES].children
+    changes = ModuleChanges(training={}, layers=dict.fromkeys(built.keys() - layers.keys()), parameters=[])
+    for prefix, layer in layers.items():
+        was = built.get(prefix)
+        if was is None or was.training != layer.training:
+            changes["training"][prefix] = layer.training
+        if built and (was is None or (was.module() is not layer and was.class_name != type(layer).__name__)):
+            changes["layers"][prefix] = type(layer).__name__
+        if was is not None and own_parameters(layer).keys() != was.parameters:
+            changes["parameters"] += sorted(prefix + name for name in own_parameters(layer).keys() ^ was.parameters)
+    changes["unsaved_buffers"] = sorted(key for key in getattr(attributes, "data", ()) if before.get(key) is None)
+    turned_on = [key for key, value in attributes.items() if value is True and before.get(key) is not True]
+    gained = _layers_that_have_gained_code(layers, attributes, built, before) if turned_on else []
+    changes["set_up"] = [key for key in turned_on if any(prefix.startswith(split(key)[0]) for prefix in gained)]
+    return cast(ModuleChanges, {name: value for name, value in changes.items() if value})
+
+
+def _layers_that_have_gained_code(
+    layers: Layers, attributes: Mapping[str, object], built: Mapping[str, _BuiltLayer], before: Mapping[str, object]
+) -> list[str]:
+    """Those that the run has given a hook, a function or a resource, which a resume does not bring back."""
+    new = {key: value for key, value in attributes.items() if before.get(key) is None and not is_constant(value)}
+    code = [key for key, value in new.items() if FUNCTIONS.matches(value) or RESOURCES.matches(value)]
+    gained = [split(key)[0] for key in code if not isinstance(new[key], Tensor | nn.Module)]
+    gained += [at for at, was in built.items() if at in layers and torch_internals.count_hooks(layers[at]) > was.hooks]
+    return [prefix for prefix in gained if prefix in built]
+
+
+def _check_layers(layers: Layers, match: Match, changes: ModuleChanges, later: ModuleChanges) -> None:
     """dt cannot build a layer, so one that the run has added, exchanged or removed must be so before the resume."""
-    changes = item.record.get("changes", ModuleChanges())
     for prefix, saved in changes.get("layers", {}).items():
         now = type(layers[prefix]).__name__ if prefix in layers else None
-        name = name_of((*item.path, prefix.removesuffix(".")))
-        if now == saved or (now is None and name in plan.request.allow_unexpected):
+        name = name_of((*match.path, prefix.removesuffix(".")))
+        if now == saved or (now is None and name in match.resume.request.allow_unexpected):
             continue
         if saved is None:
             problem = f"removed the layer {name!r}. Remove it"
@@ -110,43 +225,52 @@ def _check_layers(layers: Layers, item: Item, plan: Plan) -> None:
             problem = f"replaced the {now} at {name!r} with a {saved}. Replace it"
         raise ValueError(f"after the run began, it has {problem} before resume(); {LATEST_HINT}")
     for key in changes.get("parameters", []):
-        prefix, name = _layers.split(key)
-        if prefix in layers and (name in torch_internals.own_parameters(layers[prefix])) != (key in item.stored):
+        prefix, name = split(key)
+        if prefix in layers and (name in own_parameters(layers[prefix])) != (key in match.stored):
             raise ValueError(
-                f"after the run began, it has {'added' if key in item.stored else 'removed'} the parameter "
-                f"{name_of((*item.path, key))!r}, as pruning does. Do the same before resume(); {LATEST_HINT}"
+                f"after the run began, it has {'added' if key in match.stored else 'removed'} the parameter "
+                f"{name_of((*match.path, key))!r}, as pruning does. Do the same before resume(); {LATEST_HINT}"
             )
-    for prefix in _changes_now(item, plan).get("layers", {}).keys() - changes.get("layers", {}).keys():
+    for prefix in later.get("layers", {}).keys() - changes.get("layers", {}).keys():
         raise ValueError(
             f"since that checkpoint, the run has added, exchanged or removed the layer "
-            f"{name_of((*item.path, prefix.removesuffix('.')))!r}. Undo that first, or roll back in a new process."
+            f"{name_of((*match.path, prefix.removesuffix('.')))!r}. Undo that first, or roll back in a new process."
         )
 
 
-def _changes_now(item: Item, plan: Plan) -> ModuleChanges:
-    """In a rollback, what the run has done to the module until now."""
-    records = {} if plan.live is None else plan.live.layout.records
-    return records.get(item.path, Record()).get("changes", ModuleChanges())
+def _refuse_a_reserved_name(layer: nn.Module, name: str, match: Match) -> None:
+    """A save never stores what every module has, and a resume calls some of that."""
+    is_the_layers_own = name in torch_internals.own_attributes(layer) or name in own_buffers(layer)
+    if not is_the_layers_own and (torch_internals.is_modules_own(name) or name in torch_internals.own_children(layer)):
+        raise ValueError(f"it sets {name!r} in a layer of {match.name!r}, which no save does.")
 
 
-def _plan_tensors(layers: Layers, state: dict[str, object], item: Item, plan: Plan) -> dict[str, Assignment]:
-    """The parameters and buffers that the run has replaced or resized, by key. They are put into ``state`` too."""
-    changes = item.record.get("changes", ModuleChanges())
-    assignments = {}
-    keys = [*changes.get("tensors", []), *changes.get("cleared", [])]
-    later = _changes_now(item, plan)
-    for key in {*later.get("tensors", []), *later.get("cleared", [])}.difference(keys):  # they were as built then
-        plan.add_records({(*item.path, key): Record(origin=(*item.path, key))}, plan.built.descriptions)
-        keys.append(key)
-    for key in keys:
-        prefix, name = _layers.split(key)
-        if prefix not in layers:
+def _attribute_writes(layers: Layers, match: Match, saved: ModuleChanges, later: ModuleChanges) -> Iterator[Write]:
+    for key, value in checked_changes(layers[""], match.present, match).items():
+        prefix, name = split(key)
+        is_unknown = value is ABSENT and match.baseline is None
+        if prefix not in layers or is_unknown or (key in later.get("set_up", ()) and key not in match.stored):
             continue
-        tensor: Tensor | None = plan.visit(state[key], (*item.path, key)) if key in state else None
-        if tensor is ABSENT:
-            continue
-        is_parameter = name in torch_internals.own_parameters(layers[prefix])
-        assignments[key] = Assignment(layers[prefix], name, tensor, "parameter" if is_parameter else "buffer")
-        if tensor is not None:
-            state[key] = tensor
-    return assignments
+        layer, path = layers[prefix], (*match.path, key)
+        _refuse_a_reserved_name(layer, name, match)
+        if key in saved.get("set_up", ()):
+            problem = (
+                f"the run has set {name_of(path)!r} and has added a hook, a function or a resource, which a checkpoint "
+                "cannot hold. With the flag alone, that set-up would never run again. Run it before resume()"
+            )
+            match.resume.request.refuse_unless_missing_is_allowed(path, problem, "to leave the flag as it is")
+        elif name in own_buffers(layer) or key in saved.get("unsaved_buffers", ()):
+            yield Write(functools.partial(assign, layer, name, value, "unsaved buffer"))
+        else:
+            yield Write(functools.partial(assign, layer, name, value, "attribute"))
+
+
+def _mode_writes(layers: Layers, match: Match, changes: ModuleChanges) -> Iterator[Write]:
+    """The saved modes, and the built ones for the other layers. A module that is validating stays in ``eval()``."""
+    if match.resume.is_rollback and match.resume.watcher.is_validating(match.target):
+        return
+    built: dict[str, _BuiltLayer] = {} if match.baseline is None else match.baseline.content
+    modes = {prefix: layer.training for prefix, layer in built.items()} | changes.get("training", {})
+    for prefix, layer in layers.items():
+        if modes.get(prefix, layer.training) != layer.training:
+            yield Write(functools.partial(setattr, layer, "training", bool(modes[prefix])))

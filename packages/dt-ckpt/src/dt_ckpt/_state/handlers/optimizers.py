@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._files.trees import KeyPath, children, with_children
-from ..collect import Collector
-from ..plan import Item, Plan
-from ..saved import Record, name_of
-from .stateful import LATEST_HINT, StatefulHandler, groups_kept
+from ..._common.torch_internals import is_optimizers_own
+from ..._files.trees import SCALARS, KeyPath, children, leaves, map_leaves, with_children
+from .. import memory
+from ..nodes import Match, Node, Write
+from ..saved import ATTRIBUTES, Record, name_of
+from .listings import Listing
+from .objects import attributes_of, checked_changes, set_attributes
+from .stateful import LATEST_HINT, StatefulHandler, groups_kept, state_dict_for
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg")
-
-
-class _Content(NamedTuple):
-    state: Mapping[str, Any]
-    parameter_dtypes: list[str] | None  # at the save; None if the checkpoint does not say
-    saved_device: Callable[[KeyPath], str | None]  # by the keys within the state dict; None if it does not say
 
 
 class OptimizerHandler(StatefulHandler):
@@ -32,52 +30,78 @@ class OptimizerHandler(StatefulHandler):
         return isinstance(value, Optimizer)
 
     def state_of(self, value: Any) -> object:
-        return _own_share(value) if is_zero(value) else value.state_dict()
+        return _own_share(value) if is_zero(value) else super().state_of(value)
 
-    def collect(self, value: Optimizer, path: KeyPath, record: Record, collector: Collector) -> object:
-        record["dtypes"] = parameter_dtypes(value)
-        return super().collect(value, path, record, collector)
+    def children(self, value: Optimizer) -> Mapping[Any, object]:
+        parts, attributes = _parts_of(value), Listing()
+        for prefix, part in parts.items():
+            for name, attribute in attributes_of(part).items():
+                if not is_optimizers_own(name) and not any(attribute is other for other in parts.values()):
+                    attributes[prefix + name] = attribute
+        return {ATTRIBUTES: attributes}
 
-    def check(self, live: Optimizer, item: Item, plan: Plan) -> object:
-        if not has_usual_form(item.stored):
-            return super().check(live, item, plan)
-        plan.restored[item.path] = live
-        stored = dict(item.stored)
-        if plan.keeps_fresh((*item.path, "state")):
-            stored["state"] = {}
-        state = {key: plan.visit(value, (*item.path, key)) for key, value in stored.items() if key != "state"}
-        state["state"] = plan.children((*item.path, "state"), stored["state"], {})
-        return _Content(state, item.record.get("dtypes"), lambda keys: plan.devices.saved_type((*item.path, *keys)))
+    def store(self, node: Node, children: dict[Any, Any], record: Record) -> object:
+        record["dtypes"] = parameter_dtypes(node.value)
+        return super().store(node, children, record)
 
-    def restore(self, live: Optimizer, content: object) -> None:
-        if not isinstance(content, _Content):
-            super().restore(live, content)
-            return
-        with groups_kept(live):
-            _load(live, content)
+    def saved_children(self, match: Match) -> Mapping[Any, object]:
+        stored = super().saved_children(match)
+        return {key: value for key, value in stored.items() if (*match.path, key) not in match.resume.kept_fresh}
+
+    def present_children(self, match: Match) -> Mapping[Any, object]:
+        return self.children(match.target) if has_usual_form(match.stored) else super().present_children(match)
+
+    def check(self, match: Match) -> Iterator[Write]:
+        if has_usual_form(match.stored):
+            yield Write(functools.partial(_load, match))
+        else:
+            yield from super().check(match)
+        if match.attributes is not None:
+            parts = _parts_of(match.target)
+            for key, value in checked_changes(match.target, match.attributes.present, match.attributes).items():
+                prefix, dot, name = key.rpartition(".")
+                if is_optimizers_own(name):
+                    raise ValueError(f"it sets {name_of((*match.path, key))!r}, which no save does.")
+                if prefix + dot in parts:
+                    yield Write(functools.partial(set_attributes, parts[prefix + dot], {name: value}))
 
 
-def name_parameters(optimizer: Optimizer, paths: Mapping[int, KeyPath]) -> list[str]:
-    """Name each parameter, for ``Record["parameters"]``. ``paths`` are those of the state's tensors, by their id."""
+def _parts_of(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """The optimizer, and those inside it whose state is its own, by the prefix of their attributes' names."""
+    parts = {} if is_zero(optimizer) else {"": optimizer}  # whose attributes only say which rank has what
+    pending = list(parts.items())
+    for prefix, part in pending:  # it grows
+        for name, inner in attributes_of(part).items():
+            is_new = issubclass(type(inner), Optimizer) and not any(inner is other for other in parts.values())
+            if is_new and getattr(inner, "state", None) is getattr(optimizer, "state", ()):
+                parts[f"{prefix}{name}."] = inner  # type: ignore[assignment]
+                pending.append((f"{prefix}{name}.", inner))  # type: ignore[arg-type]
+    return parts
+
+
+def name_parameters(optimizer: Optimizer, tensors: Mapping[KeyPath, Tensor]) -> list[str]:
+    """Name each parameter, for ``Record["parameters"]``. ``tensors`` are the state's."""
+    paths = {id(tensor): path for path, tensor in reversed(list(tensors.items()))}
     return [name_of(paths.get(id(parameter), ())) for parameter in parameters_of(optimizer)]
 
 
-def check_parameters(optimizer: Optimizer, path: KeyPath, plan: Plan, tensors: Mapping[str, Tensor]) -> None:
-    """torch matches the moments to the parameters by position, and checks little. ``tensors`` are the state's."""
-    stored, name = plan.saved.value_at(path), name_of(path)
+def check_parameters(match: Match, by_path: Mapping[KeyPath, Tensor], weights: Mapping[KeyPath, Tensor]) -> None:
+    """torch matches the moments to the parameters by position, and checks little. The tensors are the state's."""
+    optimizer, stored, name = match.target, match.stored, match.name
     if not has_usual_form(stored):
         return
     try:
         _check_groups(optimizer, stored)
     except ValueError as error:
         raise ValueError(f"{name!r}: {error}") from None
+    tensors = {name_of(path): tensor for path, tensor in by_path.items()}
     names_now = {id(tensor): name for name, tensor in tensors.items()}
-    saved_weights = {id(each) for at, each in plan.module_tensors.items() if plan.saved.value_at(at) is not None}
-    saved_names = plan.saved.layout.records.get(path, {}).get("parameters", [])
+    saved_weights = {id(each) for at, each in weights.items() if match.resume.saved.value_at(at) is not None}
+    saved_names = match.record.get("parameters", [])
     indices = [index for group in stored["param_groups"] for index in group["params"]]
     for number, (index, parameter) in enumerate(zip(indices, parameters_of(optimizer), strict=True)):
         was = saved_names[number] if number < len(saved_names) else ""
-        if number < len(saved_names) and not was and id(parameter) in saved_weights & names_now.keys():
+        if number < len(saved_names) and not was and id(parameter) in saved_weights and id(parameter) in names_now:
             raise ValueError(
                 f"the run has replaced {names_now[id(parameter)]}, and {name!r} kept training the old tensor. Make "
                 "that change before resume() too, after the optimizer is built."
@@ -151,28 +175,54 @@ def _is_torchs_own(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith(("torch.optim.", "torch.distributed.optim."))
 
 
-def _load(optimizer: Optimizer, content: _Content) -> None:
-    """``load_state_dict``, after which the tensors have their saved dtypes, and a tensor ``lr`` is the one it was."""
-    state = content.state
-    dtypes_are_the_same = None
-    if content.parameter_dtypes is not None:
-        dtypes_are_the_same = content.parameter_dtypes == parameter_dtypes(optimizer)
+def _load(match: Match) -> None:
+    """``load_state_dict``, after which the tensors have their saved dtypes, and are the ones that it had before."""
+    optimizer, state = match.target, {"state": {}, **state_dict_for(match)}
+    dtypes_are_the_same = match.record["dtypes"] == parameter_dtypes(optimizer) if "dtypes" in match.record else None
     zero: Any = optimizer if is_zero(optimizer) else None
     if zero is not None:
-        state = _share_of_this_rank(zero, state)
-        optimizer = zero.optim
-    groups_before = [dict(group) for group in optimizer.param_groups]
-    optimizer.load_state_dict(dict(state))
+        optimizer, state = zero.optim, _share_of_this_rank(zero, state)
     indices = [index for group in state["param_groups"] for index in group["params"]]
-    for index, parameter in zip(indices, parameters_of(optimizer), strict=False):
-        if index in state["state"] and parameter in optimizer.state:
-            undo = _CastUndoer(optimizer, parameter, dtypes_are_the_same, content.saved_device)
-            restored = undo(optimizer.state[parameter], state["state"][index], ("state", index))
-            optimizer.state[parameter].update(restored)
-    _reuse_tensor_settings(groups_before, optimizer.param_groups)
-    if zero is not None:  # the outer groups are the ones that count: each step copies them inward
-        for outer, inner in zip(zero.param_groups, optimizer.param_groups, strict=True):
-            outer.update({key: value for key, value in inner.items() if key not in ("params", "param_names")})
+    parameters = dict(zip(indices, parameters_of(optimizer), strict=False))
+    state["state"] = _in_live_tensors(state["state"], optimizer, parameters)
+
+    def saved_device(keys: KeyPath) -> str | None:
+        return match.resume.devices.saved_type((*match.path, *keys))
+
+    with groups_kept(match.target):
+        groups_before = [dict(group) for group in optimizer.param_groups]
+        optimizer.load_state_dict(dict(state))
+        for index, parameter in parameters.items():
+            if index in state["state"] and parameter in optimizer.state:
+                undo = _CastUndoer(optimizer, parameter, dtypes_are_the_same, saved_device)
+                restored = undo(optimizer.state[parameter], state["state"][index], ("state", index))
+                optimizer.state[parameter].update(restored)
+        _reuse_tensor_settings(groups_before, optimizer.param_groups)
+        if zero is not None:  # the outer groups are the ones that count: each step copies them inward
+            for outer, inner in zip(zero.param_groups, optimizer.param_groups, strict=True):
+                outer.update({key: value for key, value in inner.items() if key not in ("params", "param_names")})
+
+
+def _in_live_tensors(stored: Mapping[Any, object], optimizer: Optimizer, parameters: Mapping[Any, Tensor]) -> Any:
+    """Copy the stored state into the tensors that the optimizer has, which the loop or a CUDA graph may hold too."""
+    present = {index: optimizer.state.get(parameter) for index, parameter in parameters.items()}
+    live = {path: value for path, value in leaves(present, skip=SCALARS) if isinstance(value, Tensor)}
+    if not live:
+        return stored
+    others = [tensor for each in parameters.values() for tensor in (each, each.grad) if tensor is not None]
+    views = memory.find_views({("other", number): tensor for number, tensor in enumerate(others)} | live)
+    shared = views.keys() | {view["owner"] for view in views.values()}  # as a state that begins as p.detach() is
+
+    def filled(path: KeyPath, value: object) -> object:
+        own = None if path in shared else live.get(path)
+        if own is None or not isinstance(value, Tensor) or (type(own), own.layout) != (type(value), value.layout):
+            return value
+        if (own.shape, own.dtype) != (value.shape, value.dtype) or own.is_inference():
+            return value
+        own.detach().copy_(value)
+        return own
+
+    return map_leaves(stored, filled)
 
 
 def _share_of_this_rank(zero: Any, state: Mapping[str, Any]) -> dict[str, Any]:

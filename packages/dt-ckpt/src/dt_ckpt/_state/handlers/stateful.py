@@ -4,33 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..._files.trees import NAMESPACES, SCALARS, KeyPath, children, holds_only, leaves, values_of, with_children
-from ..classes import class_name, short_name
-from ..collect import Collector
-from ..plan import Item, Plan
-from ..saved import ABSENT, RESOURCE, STATEFUL, Record, is_entry, name_of
-from .base import Handler
-from .resources import describe_function
+from ..._files.trees import children, values_of, with_children
+from ..classes import class_name, display_name
+from ..nodes import Built, Handler, Match, Node, Role, Write
+from ..saved import ABSENT, STATEFUL, Record, is_entry
+from .functions import describe_function, without_values
+from .objects import attributes_of, has_state_dict, is_plain_class
 
 LATEST_HINT = "dt_ckpt.latest(folder) tells the checkpoint's step."
 
 
 def is_stateful(value: object) -> bool:
-    """Whether a value saves and loads itself. A class has the two methods too, but no state."""
-    if issubclass(type(value), (type, *NAMESPACES)):
+    """Whether a value saves and loads itself.
+
+    A wrapper whose ``__getattr__`` only hands the two methods on is a plain object, which holds the other.
+    """
+    if not has_state_dict(value):
         return False
-    holder = type(value) if issubclass(type(value), dict) else value  # a dict's __getattr__ may look up, or add, a key
-    try:
-        return callable(getattr(holder, "state_dict", None)) and callable(getattr(holder, "load_state_dict", None))
-    except Exception:  # from a __getattr__
-        return False
+    own: Any = value
+    if hasattr(type(value), "state_dict") or hasattr(type(value), "load_state_dict") or not is_plain_class(type(value)):
+        return True
+    wrapped: list[Any] = list(filter(has_state_dict, attributes_of(value).values()))
+    return not any(inner.state_dict == own.state_dict for inner in wrapped)
 
 
 def optimizers_in(value: object) -> list[Optimizer]:
@@ -69,26 +72,16 @@ def _refill(old: dict[Any, object], new: dict[Any, object]) -> None:
         old.update(new)
 
 
-def collect_state_dict(state: object, path: KeyPath, collector: Collector) -> object:
-    """The stored form of a state dict, which shares its path with its object."""
-    if values_of(state) is None and isinstance(state, dict):
-        state = dict(state)
-    if holds_only(state) or (items := children(state)) is None:
-        return state
-    return with_children(state, collector.visit_all(items, path))
-
-
-def rebuild_state_dict(stored: Any, path: KeyPath, plan: Plan) -> Any:
-    """The inverse of ``collect_state_dict``. Its containers are filled once the steps before its object's have run."""
+def state_dict_for(match: Match) -> Any:
+    """What the object is to load. Its containers are filled by the writes before its object's."""
+    stored = match.stored
     if isinstance(stored, Tensor):
-        return plan.devices.place(stored, path, plan.inner.get(path))
-    items = children(stored)
-    if items is None or (holds_only(stored) and plan.is_plain_data(path)):
+        return match.resume.devices.place(stored, match.path, None)
+    if values_of(stored) is None:
         return stored
-    content = plan.children(path, dict(items), {})
-    rebuilt = with_children(stored, list(content.items()))
+    rebuilt = with_children(stored, list(match.values.items()))
     if isinstance(rebuilt, dict):
-        for key in stored.keys() - content.keys():
+        for key in stored.keys() - match.values.keys():
             del rebuilt[key]
     return rebuilt
 
@@ -104,102 +97,109 @@ class StatefulHandler(Handler):
     def describe(self, value: object) -> str:
         """A scheduler's functions are not in its state dict."""
         functions = getattr(value, "lr_lambdas", ()) if isinstance(value, LRScheduler) else ()
-        return " of ".join([type(value).__name__, *dict.fromkeys(map(describe_function, functions))])
+        return without_values(" of ".join([type(value).__name__, *dict.fromkeys(map(describe_function, functions))]))
 
     def state_of(self, value: Any) -> object:
-        """What is saved of the object."""
-        return value.state_dict()
+        state = value.state_dict()
+        return dict(state) if values_of(state) is None and isinstance(state, dict) else state
 
-    def collect(self, value: Any, path: KeyPath, record: Record, collector: Collector) -> object:
-        record["kind"], record["class_name"] = STATEFUL, class_name(type(value))
-        collector.stateful[path] = value
+    def parts(self, node: Node) -> Iterable[tuple[Role, Mapping[Any, object]]]:
+        return [(Role.STATE_DICT, dict(children(node.state) or ())), (Role.ATTRIBUTE, self.children(node.value))]
+
+    def summary(self, built: Built) -> object:
+        return STATEFUL  # an edit of such an object is an error, or is for settings.py
+
+    def is_stored_whole(self, node: Node) -> bool:
+        return True
+
+    def store(self, node: Node, children: dict[Any, Any], record: Record) -> object:
+        record["kind"], record["class_name"] = STATEFUL, class_name(type(node.value))
         if "origin" not in record:
-            record["description"] = self.describe(value)
-        if collector.is_survey:  # to ask can have effects, such as starting a loader's workers
-            return None
-        state = None
-        with contextlib.suppress(*collector.tolerated):
-            state = self.state_of(value)
-        return collect_state_dict(state, path, collector)
+            record["description"] = self.describe(node.value)
+        return with_children(node.state, list(children.items())) if children else node.state
 
-    def fits(self, live: object, item: Item, plan: Plan) -> bool:
+    def fits(self, live: object, match: Match) -> bool:
         # One program may keep a state dict where the next has the object that it came from.
-        was_a_state_dict = is_entry(item.path) or (isinstance(item.stored, dict) and plan.program_changed(item.path))
-        return is_stateful(live) and (item.record.get("kind") == STATEFUL or was_a_state_dict)
+        was_a_state_dict = is_entry(match.path) or (isinstance(match.stored, dict) and match.is_edited)
+        is_for_it = match.record.get("kind") == STATEFUL or (was_a_state_dict and "class_name" not in match.record)
+        return has_state_dict(live) and is_for_it
 
-    def build(self, item: Item, plan: Plan) -> object:
-        path, first, name = item.path, item.template, name_of(item.path)
-        saved = short_name(item.record.get("class_name", "")) or "object"
-        if first is ABSENT or not is_stateful(first):
-            was_dropped = path in plan.saved.layout.built and plan.program_changed(path)
-            if was_dropped or plan.request.is_read_only or name in plan.request.allow_unexpected:
-                plan.leave_out(path)
+    def new(self, match: Match) -> object:
+        present, name, request = match.present, match.name, match.resume.request
+        saved = display_name(match.record.get("class_name", "")) or "object"
+        if present is ABSENT or not has_state_dict(present):
+            was_dropped = match.place in match.resume.saved.layout.built and match.is_edited
+            if was_dropped or request.is_read_only or name in request.allow_unexpected:
+                request.refuse_unless_unexpected_is_allowed(match.path)
                 return ABSENT
             raise ValueError(
                 f"{name!r} was saved from an object that the run has made ({saved}), and there is none at that key "
                 f"to load it into. Put one there before resume(); {LATEST_HINT} To drop it, pass "
                 f"resume(allow_unexpected=[{name!r}])."
             )
-        was, now = item.record.get("description", saved), self.describe(first)
-        if "class_name" in item.record and was != now and not plan.program_changed(path):
+        was, now = match.record.get("description", saved.rpartition(".")[2]), self.describe(present)
+        if "class_name" in match.record and was != now and not match.is_edited:
             raise ValueError(
                 f"the run has replaced the {now} at {name!r} with a {was}. Do the same before resume(); {LATEST_HINT}"
             )
-        if first is not plan.built_before(path):  # it was made for this restore
-            return first
+        if not any(present is built for built in match.resume.stateful):  # it is the run's own, or a factory's
+            return present
         # The run has put another object here. Where possible, a copy takes its content and the first is not touched.
-        if not isinstance(first, Optimizer | LRScheduler) and (plan.is_claimed(first) or not _is_trained(first, plan)):
-            return _copy_of(first, item, plan)
-        if plan.is_claimed(first):
+        is_used = match.replaces_a_used_object
+        if not isinstance(present, Optimizer | LRScheduler) and (is_used or not _is_trained(present, match)):
+            return _copy_of(present, match)
+        if is_used:
             raise ValueError(f"{name!r} and another entry are one object here but were two. Build both.")
-        return first
+        return present
 
-    def check(self, live: Any, item: Item, plan: Plan) -> object:
-        stored, name = item.stored, name_of(item.path)
-        plan.restored[item.path] = live
-        is_empty = isinstance(stored, dict) and not stored
+    def saved_children(self, match: Match) -> Mapping[Any, object]:
+        return dict(children(match.stored) or ())
+
+    def present_children(self, match: Match) -> Mapping[Any, object]:
         fresh = None
-        if is_empty or self._needs_the_fresh_state(item, plan):
-            with contextlib.suppress(Exception):  # some objects have no state to give before their first step
-                fresh = live.state_dict()
-        if is_empty and fresh:
-            if plan.may_be_missing(item.path):
-                return ABSENT
-            raise ValueError(
-                f"it has no state for {name!r}, which was turned off or empty when it was saved. To continue with a "
-                f"fresh one, pass resume(allow_missing=[{name!r}])."
+        with contextlib.suppress(Exception):  # some objects have no state to give before their first step
+            fresh = match.target.state_dict()
+        return {**dict(children(fresh) or ()), **self.children(match.target)}
+
+    def check(self, match: Match) -> Iterator[Write]:
+        if (
+            isinstance(match.stored, dict)
+            and not match.stored
+            and match.present_children.keys() - self.children(match.target)
+        ):
+            problem = (
+                f"it has no state for {match.name!r}, which was turned off or empty when it was saved. Turn it off"
             )
-        plan.inner.update(leaves(fresh, item.path, skip=SCALARS))
-        return rebuild_state_dict(stored, item.path, plan)
-
-    def _needs_the_fresh_state(self, item: Item, plan: Plan) -> bool:
-        """It does for the memory and the devices of its tensors, and for what a checkpoint cannot hold."""
-        if plan.has_within(item.path, STATEFUL, RESOURCE):
-            return True
-        values = (value for _, value in leaves(item.stored, skip=SCALARS))
-        return any(isinstance(value, Tensor) and value.is_floating_point() for value in values)
-
-    def restore(self, live: Any, content: object) -> None:
-        with groups_kept(live):
-            live.load_state_dict(content)
+            match.resume.request.refuse_unless_missing_is_allowed(match.path, problem, "to continue with a fresh one")
+            return
+        # Many classes load by updating their __dict__, and keep_settings then calls a scheduler's methods.
+        for key, value in match.values.items():
+            is_a_method = callable(getattr(type(match.target), str(key), None))
+            if is_a_method and callable(value) and key not in match.present_children:
+                raise ValueError(f"its state for {match.name!r} would replace the method {key!r}, which no save does.")
+        yield Write(functools.partial(_load, match.target, match))
 
 
-def _is_trained(value: object, plan: Plan) -> bool:
+def _load(live: Any, match: Match) -> None:
+    with groups_kept(live):
+        live.load_state_dict(state_dict_for(match))
+
+
+def _is_trained(value: object, match: Match) -> bool:
     """Whether it is a module whose parameters an optimizer of the program holds."""
     if not isinstance(value, nn.Module):
         return False
-    optimizers = [optimizer for path in plan.built.stateful for optimizer in optimizers_in(plan.built.at(path))]
+    optimizers = [optimizer for built in match.resume.stateful for optimizer in optimizers_in(built)]
     trained = {id(tensor) for optimizer in optimizers for group in optimizer.param_groups for tensor in group["params"]}
     return any(id(parameter) in trained for _, parameter in nn.Module.named_parameters(value))
 
 
-def _copy_of(first: object, item: Item, plan: Plan) -> object:
+def _copy_of(built: object, match: Match) -> object:
     """A deep copy that still refers to the other objects of the state."""
-    others = {id(other): other for other in map(plan.built.at, plan.built.stateful) if other is not first}
     try:
-        return copy.deepcopy(first, others)
+        return copy.deepcopy(built, {id(other): other for other in match.resume.stateful if other is not built})
     except Exception as error:
         raise ValueError(
-            f"the run has replaced {name_of(item.path)!r}, and the object that stands there now cannot be copied "
+            f"the run has replaced {match.name!r}, and the object that stands there now cannot be copied "
             f"({error}). Give the run's object a name of its own in the state, and build it before resume()."
         ) from error

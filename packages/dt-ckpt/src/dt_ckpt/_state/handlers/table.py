@@ -2,37 +2,47 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ..nodes import Handler
+from ..saved import FUNCTION, RESOURCE, STATEFUL
 from .arrays import ArrayHandler, TensorHandler
-from .base import Handler
-from .constants import ConstantHandler, EnumHandler, FrozenHandler, TupleHandler
-from .containers import DictHandler, ListHandler, SetHandler
+from .containers import PAIRS_HANDLER, DictHandler, ListHandler, SetHandler
+from .files import FileHandler
+from .functions import FUNCTIONS
 from .generators import GeneratorHandler
-from .loaders import LoaderHandler
+from .immutables import EnumHandler, FrozenHandler, TupleHandler
+from .listings import LISTINGS
 from .modules import ModuleHandler
 from .objects import ObjectHandler
+from .opaque import OPAQUE_VALUES
 from .optimizers import OptimizerHandler
-from .resources import OpaqueHandler, ResourceHandler
+from .resources import RESOURCES
 from .stateful import StatefulHandler
 
 # The first that matches a value is its handler.
 HANDLERS: list[Handler] = [
+    LISTINGS,
     TensorHandler(),
     ArrayHandler(),
     ModuleHandler(),
     OptimizerHandler(),
-    LoaderHandler(),
+    FUNCTIONS,
     StatefulHandler(),  # schedulers too; what is special about them is in settings.py
     GeneratorHandler(),
     EnumHandler(),
-    ConstantHandler(),
     TupleHandler(),
     ListHandler(),
     DictHandler(),
+    PAIRS_HANDLER,
     SetHandler(),
-    ResourceHandler(),
+    FileHandler(),
+    RESOURCES,
     FrozenHandler(),
     ObjectHandler(),
-    OpaqueHandler(),
+    OPAQUE_VALUES,
 ]
 
 
@@ -42,13 +52,23 @@ class Table:
     def __init__(self) -> None:
         self._by_type: dict[type, Handler] = {}
 
-    def for_value(self, value: object) -> Handler:
+    def for_value(self, value: object, *, is_listed: bool = False, is_entry: bool = False) -> Handler:
         """The handler for a live or a stored value."""
         if type(value) not in self._by_type:
             self._by_type[type(value)] = next(handler for handler in HANDLERS if handler.matches(value))
-        return self._by_type[type(value)]
+        handler = self._by_type[type(value)].refined(value)
+        # In the user's own containers these would look as if they were saved. So they are stored, or refused.
+        if is_listed and handler.kind in (RESOURCE, FUNCTION):
+            is_refused = handler.kind == RESOURCE or is_entry or isinstance(value, DataLoader)
+            return OPAQUE_VALUES if is_refused else handler
+        return handler
 
-    def for_kind(self, kind: str) -> Handler:
+    def for_stateful(self, value: object) -> Handler:
+        """The handler for an object that is to load a state dict."""
+        handler = self.for_value(value)
+        return handler if handler.kind == STATEFUL else StatefulHandler()
+
+    def for_kind(self, kind: Any) -> Handler:
         """The handler that a record names."""
         for handler in HANDLERS:
             if handler.kind == kind:

@@ -1,4 +1,4 @@
-"""Turns a checkpoint of format version 1 into today's, as it is loaded. No other code knows that version.
+"""Turns a checkpoint of format version 1 into version 2, as it is loaded. No other code knows that version.
 
 dt 0.2 described its values in a ``layout`` of other tables, and dt 0.1 had none. Both stored a shared object in full
 at each of its paths, and restored every value into whatever the program had built at its path. So the conversion
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import re
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -20,23 +21,25 @@ from .._common.errors import truncated_list
 from .._files.inspection import differences
 from .._files.trees import NAMESPACES, SCALARS, KeyPath, children, holds_only, is_sharded, leaves, map_leaves, values_of
 from .._files.unread import NOTHING_UNREAD, Unread
-from . import memory
-from .built import Built
-from .classes import class_name, short_name
-from .handlers.arrays import describe_array
-from .handlers.layers import layers_of, tensors_of
-from .handlers.stateful import is_stateful
-from .handlers.table import Table
-from .saved import (
+from .._state import memory
+from .._state.built import Program
+from .._state.classes import class_name
+from .._state.handlers.arrays import describe_array
+from .._state.handlers.layers import layers_of, tensors_of
+from .._state.handlers.objects import has_state_dict
+from .._state.handlers.table import Table
+from .._state.nodes import Built
+from .._state.saved import (
     ABSENT,
-    CONSTANT,
     DICT,
     FROZEN,
     GENERATOR,
     OBJECT,
+    OPAQUE,
     PER_RANK,
     STATE,
     STATEFUL,
+    TENSOR,
     TUPLE,
     Record,
     SavedState,
@@ -65,7 +68,7 @@ class _Value(NamedTuple):
     owner: Any  # the object whose state dict it is in, or None
 
 
-def convert(saved: SavedState, private: Mapping[str, Any], rank: int, unread: Unread, built: Built) -> Converted:
+def convert(saved: SavedState, private: Mapping[str, Any], rank: int, unread: Unread, program: Program) -> Converted:
     """Give a layout to a state that has only its values."""
     tables: dict[str, dict[KeyPath, Any]] = collections.defaultdict(dict)
     has_layout = "layout" in private
@@ -76,15 +79,16 @@ def convert(saved: SavedState, private: Mapping[str, Any], rank: int, unread: Un
     else:  # only the values tell what was shared
         unread.read_all(saved.state)
         unread = NOTHING_UNREAD
-    _Conversion(saved, tables, built, rank, has_layout).run()
-    return Converted(unread, list(_modes_not_restored(saved, tables, built)))
+    _Conversion(saved, tables, program, rank, has_layout).run()
+    return Converted(unread, list(_modes_not_restored(saved, tables, program)))
 
 
 class _Conversion:
-    def __init__(self, saved: SavedState, tables: _Tables, built: Built, rank: int, has_layout: bool) -> None:
-        self._saved, self._layout, self._tables, self._built = saved, saved.layout, tables, built
+    def __init__(self, saved: SavedState, tables: _Tables, program: Program, rank: int, has_layout: bool) -> None:
+        self._saved, self._layout, self._tables, self._program = saved, saved.layout, tables, program
         self._rank, self._has_layout = rank, has_layout
         self._handlers = Table()
+        self._classes = {f"{built.cls.__module__}:{built.cls.__name__}": built.cls for built in program.values}
         self._above_kinds = {path[:-1] for path in tables["kinds"]}  # a generator may be stored as a scalar
         self._values: dict[KeyPath, _Value] = {}
 
@@ -92,7 +96,7 @@ class _Conversion:
         self._describe_the_program()
         for section in (PER_RANK, STATE):  # of an object in both, the rank's own content counts
             for name, stored in self._saved.entries(section).items():
-                self._list(stored, (section, name), (section, name), owner=None)
+                self._list(stored, (section, name), self._program.at((section, name)), owner=None)
         targets = self._choose_targets()
         self._record_views(targets)
         self._record_identities(targets)
@@ -100,39 +104,43 @@ class _Conversion:
     def _describe_the_program(self) -> None:
         initial = {path: text.partition(" on ")[0] for path, text in self._tables["initial"].items()}
         self._layout.built = initial
-        for path, live in self._built.objects() if self._has_layout else ():
-            if not self._handlers.for_value(live).has_identity:  # such values were not described
-                initial.setdefault(path, self._built.descriptions[path])
+        for built in self._program.values if self._has_layout else ():
+            if not built.handler.has_identity:  # such values were not described
+                initial.setdefault(built.path, built.description)
         for path, settings in self._tables["settings"].items():
             named = self._tables["classes"].get(path)
             self._layout.settings[path] = {"class": named, **settings} if named else dict(settings)
 
     # 1. The stored values
 
-    def _list(self, stored: Any, path: KeyPath, built_path: KeyPath, owner: object) -> None:
-        """``built_path`` differs from ``path`` within a container that the program has put at several paths."""
+    def _list(self, stored: Any, path: KeyPath, built: Built | None, owner: object) -> None:
         if type(stored) in SCALARS and path not in self._tables["kinds"]:
             return
-        live = self._built.at(built_path)
+        live = ABSENT if built is None else built.value
         record = self._record_for(stored, path, live)
-        own = live if live is not ABSENT and self._can_take(live, stored, path, built_path, record) else ABSENT
+        own = live if built and live is not ABSENT and self._can_take(built, stored, path, record) else ABSENT
         if type(own) in NAMESPACES and type(stored) in NAMESPACES:
             record["removed"] = [name for name in vars(own) if name not in vars(stored)]
         self._values[path] = _Value(stored, record, own, owner)
         if record.get("kind") == GENERATOR or (holds_only(stored) and path not in self._above_kinds):
             return
-        built_path = self._built.origin_of(live, ()) or built_path
         is_resized = type(stored) in (list, tuple) and len(children(live) or ()) != len(stored)
         if not self._has_layout and (is_resized or type(stored) is collections.deque):
-            built_path = ()  # dt 0.1 replaced the items
+            built = None  # dt 0.1 replaced the items
         for key, item in children(stored) or ():
-            self._list(item, (*path, key), (*built_path, key), live if record.get("kind") == STATEFUL else owner)
+            child = built and built.children.get(key)
+            self._list(
+                item,
+                (*path, key),
+                child if isinstance(child, Built) else None,
+                live if record.get("kind") == STATEFUL else owner,
+            )
 
     def _record_for(self, stored: object, path: KeyPath, live: object) -> Record:
         record, kind = Record(), self._tables["kinds"].get(path, "")
         if path in self._tables["devices"]:
             record["device"] = self._tables["devices"][path]
-        if kind == "object" or (not self._has_layout and is_entry(path) and is_stateful(live)):
+        if kind == "object" or (not self._has_layout and is_entry(path) and has_state_dict(live)):
             record["kind"] = STATEFUL
             if path in self._tables["classes"]:
                 record["class_name"] = self._tables["classes"][path]
@@ -142,19 +150,29 @@ class _Conversion:
         elif kind.startswith("record:"):  # a dataclass that has no live counterpart is built like any object
             is_frozen = self._handlers.for_value(live).kind == FROZEN
             record["kind"] = TUPLE if type(stored) is tuple else FROZEN if is_frozen else OBJECT
-            record["class_name"] = kind.removeprefix("record:")
+            record["class_name"] = self._full_name(kind.removeprefix("record:"))
         elif kind == "mapping":
             record["kind"], record["class_name"] = DICT, class_name(dict if live is ABSENT else type(live))
         elif kind:
             record["kind"], record["class_name"] = GENERATOR, kind
         elif values_of(stored) is None and not isinstance(stored, memory.Array | set | bytearray):
-            record["kind"] = CONSTANT  # the user had allowed torch to load its class
+            record["kind"] = OPAQUE  # the user had allowed torch to load its class
         return record
 
-    def _can_take(self, live: Any, stored: Any, path: KeyPath, built_path: KeyPath, record: Record) -> bool:
+    def _full_name(self, name: str) -> str:
+        """dt 0.2 left out the classes and functions that a class was defined in."""
+        return class_name(self._classes[name]) if name in self._classes else name
+
+    def _origin_of(self, live: object, path: KeyPath) -> KeyPath | None:
+        built = self._program.find(live)
+        if built is None:
+            return None
+        return path if self._program.at(path) is built else built.path
+
+    def _can_take(self, built: Built, stored: Any, path: KeyPath, record: Record) -> bool:
         """If the run has put a value of another type at a path, that type comes back."""
-        kind, described = record.get("kind"), self._built.descriptions[built_path]
-        if not self._handlers.for_value(live).has_identity:
+        live, kind, described = built.value, record.get("kind"), built.description
+        if not built.handler.has_identity:
             return False
         if not self._has_layout:
             if isinstance(stored, np.ndarray):
@@ -164,12 +182,12 @@ class _Conversion:
             return True
         if kind == STATEFUL:
             was_exchanged = path not in self._tables["settings"] and record.get("class_name", described) != described
-            return is_stateful(live) and not was_exchanged
+            return has_state_dict(live) and not was_exchanged
         if isinstance(stored, Tensor):
             return isinstance(live, Tensor)
-        if kind is None or kind == CONSTANT:
+        if kind is None or kind == OPAQUE:
             return is_entry(path) or self._handlers.for_value(stored).describe(stored) == described
-        return described in (record["class_name"], short_name(record["class_name"]))
+        return described in (record["class_name"], re.split("[:.]", record["class_name"])[-1])
 
     # 2. The object that each goes to
 
@@ -215,7 +233,7 @@ class _Conversion:
         for path, live in targets.items():
             stored = (value for _, value in leaves(self._values[path].stored, skip=SCALARS))
             has_weights = any(isinstance(value, Tensor) and value.is_floating_point() for value in stored)
-            if has_weights and is_stateful(live) and not isinstance(live, nn.Module | Optimizer):
+            if has_weights and has_state_dict(live) and not isinstance(live, nn.Module | Optimizer):
                 with contextlib.suppress(Exception):  # some objects have no state to give before their first step
                     inner = leaves(live.state_dict(), path)
                     arrays |= {at: value for at, value in inner if isinstance(value, Tensor) and at in self._values}
@@ -254,10 +272,10 @@ class _Conversion:
                 if owner is None and first_paths.setdefault(key, path) != path:
                     record = Record(alias_of=first_paths[key])
                     hidden.add(path)
-                elif origin := self._built.origin_of(target, path):
+                elif origin := self._origin_of(target, path):
                     record["origin"] = origin
-                elif path in self._built.descriptions:
-                    self._layout.built[path] = self._built.descriptions[path]  # so that it counts as the run's doing
+                elif built := self._program.at(path):
+                    self._layout.built[path] = built.description  # so that it counts as the run's doing
                 if record:
                     self._layout.records[path] = record
 
@@ -268,19 +286,19 @@ class _Conversion:
         was = self._layout.built.get(path)
         is_as_built = isinstance(own, Tensor) and not nn.parameter.is_lazy(own) and was == describe_array(own)
         if is_as_built and was != describe_array(stored):  # the run has resized or converted it
-            module.setdefault("changes", {}).setdefault("tensors", []).append(str(path[-1]))
-            self._layout.records[path] = Record(origin=self._built.origin_of(own, path) or path)
+            self._layout.records[path] = Record(kind=TENSOR, origin=self._origin_of(own, path) or path)
 
 
 def _local(path: KeyPath, value: object) -> object:
     return value.to_local() if is_sharded(value) else value
 
 
-def _modes_not_restored(saved: SavedState, tables: _Tables, built: Built) -> Iterator[str]:
+def _modes_not_restored(saved: SavedState, tables: _Tables, program: Program) -> Iterator[str]:
     """dt 0.2 did not record whether the run or the program had frozen a layer, so the program's choice stays."""
-    differing = [path for path, was_frozen in tables["frozen"].items() if built.requires_grad.get(path) is was_frozen]
+    flags = {path: getattr(program.value_at(path), "requires_grad", None) for path in tables["frozen"]}
+    differing = [path for path, was_frozen in tables["frozen"].items() if flags[path] is was_frozen]
     for path, modes in tables["modes"].items():
-        if not isinstance(module := built.at(path), nn.Module):
+        if not isinstance(module := program.value_at(path), nn.Module):
             continue
         layers = layers_of(module)
         first_keys = {id(tensor): (key, tensor) for key, tensor in reversed(tensors_of(layers).items())}

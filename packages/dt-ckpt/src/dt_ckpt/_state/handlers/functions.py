@@ -1,0 +1,174 @@
+"""What only the program can make: functions, classes and a ``DataLoader``. The generators that they hold are stored."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import itertools
+import random
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from ..._files.trees import SCALARS, children, values_of
+from ..digests import digest
+from ..nodes import Built, Handler, Match, Node, Role, Write
+from ..saved import ABSENT, ATTRIBUTES, FUNCTION, Record, name_of
+from .generators import GeneratorHandler, get_state, set_state
+from .objects import attributes_of
+from .resources import RESOURCES
+
+_FUNCTIONS = (
+    *(type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, np.ufunc),
+    *(types.MethodWrapperType, types.MethodDescriptorType, types.WrapperDescriptorType),
+    types.ClassMethodDescriptorType,
+)
+_GLOBAL_RNGS = (vars(random)["seed"].__self__, vars(np.random)["rand"].__self__, torch.default_generator)
+_MOST_PARTS = 1000  # that are looked at for one function, the nearest first
+_LONGEST_CONTAINER = 256  # a longer one holds data
+
+
+def _is_function(value: object) -> bool:
+    kind = type(value)
+    return issubclass(kind, _FUNCTIONS) or kind.__name__ == "cython_function_or_method"  # as NumPy's methods are
+
+
+def _bound_to(function: Any) -> dict[Any, object]:
+    """The values that a function carries with it."""
+    if isinstance(function, functools.partial):
+        return {"func": function.func, **dict(enumerate(function.args)), **function.keywords}
+    if isinstance(function, types.FunctionType):
+        cells = zip(function.__code__.co_freevars, map(gc.get_referents, function.__closure__ or ()), strict=True)
+        defaults = dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
+        return defaults | {name: contents[0] for name, contents in cells if contents}
+    return {} if isinstance(function, type) else {"self": getattr(function, "__self__", None)}
+
+
+def parts_of(root: object, *, into_resources: bool = False) -> dict[str, object]:
+    """The nearest objects that another one refers to, by dotted name."""
+    parts, seen = [("", root)], {id(root), *map(id, _GLOBAL_RNGS)}
+    for name, part in parts:  # it grows
+        is_closed = issubclass(type(part), (torch.nn.Module, types.ModuleType)) or (
+            RESOURCES.matches(part) and not into_resources
+        )
+        if _is_function(part):
+            inner: Iterable[tuple[Any, object]] = _bound_to(part).items()
+        elif is_closed or len(values_of(part) or ()) > _LONGEST_CONTAINER:
+            continue
+        else:
+            inner = children(part) or attributes_of(part).items()
+        for key, value in inner:
+            if type(value) not in SCALARS and id(value) not in seen and len(seen) < _MOST_PARTS:
+                seen.add(id(value))
+                parts.append((f"{name}.{key}", value))
+    return {name[1:]: part for name, part in parts}
+
+
+def _generators_in(root: object) -> dict[str, Any]:
+    return {name: part for name, part in parts_of(root).items() if GeneratorHandler().matches(part)}
+
+
+def describe_function(value: Any) -> str:
+    """Its name, and the numbers and words that it is bound to. Pass it through ``without_values`` to store it."""
+    bound: list[object] = []
+    if isinstance(value, functools.partial):
+        name, bound = f"partial of {describe_function(value.func)}", [*value.args, *value.keywords.values()]
+    elif isinstance(value, types.FunctionType):
+        is_lambda = value.__name__ == "<lambda>"
+        name = f"the lambda on line {value.__code__.co_firstlineno}" if is_lambda else value.__qualname__
+        bound = [*(value.__defaults__ or ()), *itertools.chain(*map(gc.get_referents, value.__closure__ or ()))]
+    else:
+        name = getattr(value, "__qualname__", type(value).__name__) if _is_function(value) else type(value).__name__
+    scalars = [repr(each) for each in bound if type(each) in SCALARS]
+    return f"{name} with {', '.join(scalars)}" if scalars else name
+
+
+def without_values(description: str) -> str:
+    """A function may be bound to a password."""
+    name, is_bound, _ = description.partition(" with ")
+    return f"{name} (bound to values with the digest {digest(description)})" if is_bound else name
+
+
+class _FunctionHandler(Handler):
+    """Restoring a loader's generators is enough between epochs. Within one, only a ``ResumableLoader`` is exact."""
+
+    kind = FUNCTION
+    has_identity = False
+    is_keyed = True
+
+    def matches(self, value: object) -> bool:
+        # Accelerate's wrapper passes for the loader inside it, and has a state_dict() that works only if that has one.
+        return _is_function(value) or (isinstance(value, DataLoader) and not hasattr(value.__class__, "state_dict"))
+
+    def describe(self, value: object) -> str:
+        return "function" if _is_function(value) else type(value).__name__
+
+    def children(self, value: object) -> Mapping[Any, object]:
+        return _generators_in(value)
+
+    def parts(self, node: Node) -> Iterable[tuple[Role, Mapping[Any, object]]]:
+        return [(Role.DATA if node.role is Role.DATA else Role.ATTRIBUTE, _generators_in(node.value))]
+
+    def reference(self, value: object) -> Any:
+        return (lambda: value) if _is_function(value) else super().reference(value)  # a loader may have workers
+
+    def remember(self, node: Node, built: Built) -> None:
+        built.content = describe_function(node.value)
+
+    def summary(self, built: Built) -> object:
+        return built.description  # a lambda's line changes with any edit above it
+
+    def has_changed(self, node: Node, baseline: Built) -> bool:
+        is_the_same_again = _is_function(node.value) and describe_function(node.value) == baseline.content
+        return node.origin is None and not is_the_same_again
+
+    def is_stored_whole(self, node: Node) -> bool:
+        return False
+
+    def store(self, node: Node, children: dict[Any, Any], record: Record) -> object:
+        description = (
+            describe_function(node.value) if _is_function(node.value) else f"a new {self.describe(node.value)}"
+        )
+        record["kind"], record["class_name"] = FUNCTION, without_values(description)
+        return children or None
+
+    def saved_children(self, match: Match) -> Mapping[Any, object]:
+        return match.stored or {}
+
+    def new(self, match: Match) -> object:
+        if match.baseline is not None and "changes_only" in match.record:
+            return match.baseline.value
+        present, saved = match.present, match.record["class_name"]
+        is_a_function = not saved.startswith("a new ")
+        if _is_function(present) and without_values(describe_function(present)) == saved:
+            return present
+        # A module makes again what it has added to itself, such as a kernel that it compiles at its first call.
+        is_added = is_a_function and present is ABSENT and ATTRIBUTES in match.path
+        if is_added or (not is_a_function and match.is_edited):
+            return present
+        problem = (
+            f"the run has set {match.name!r} to {saved}, which a checkpoint cannot hold. Set it before resume() too"
+        )
+        match.resume.request.refuse_unless_missing_is_allowed(match.path, problem, "if the loop sets it again")
+        return ABSENT
+
+    def check(self, match: Match) -> Iterator[Write]:
+        held: dict[str, Any] = _generators_in(match.target) if match.values and match.target is not ABSENT else {}
+        for key, generator in match.values.items() if match.target is not ABSENT else ():
+            if key not in held:
+                path = (*match.path, key)
+                problem = f"the run has made the generator {name_of(path)!r}. Make it before resume() too"
+                match.resume.request.refuse_unless_missing_is_allowed(path, problem, "to let it start afresh")
+            elif held[key] is not generator:
+                yield Write(functools.partial(_copy_state, generator, held[key]))
+
+
+FUNCTIONS = _FunctionHandler()
+
+
+def _copy_state(source: Any, target: Any) -> None:
+    set_state(target, get_state(source))
