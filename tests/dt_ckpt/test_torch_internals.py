@@ -117,6 +117,13 @@ def test_a_modules_own_tables():
     assert (torch_internals.count_hooks(layer), torch_internals.count_hooks(norm)) == (0, 1)
 
 
+def test_the_names_that_every_module_and_every_optimizer_has():
+    assert all(map(torch_internals.is_modules_own, [*vars(nn.Module()), "state_dict"]))
+    own = vars(torch.optim.SGD(nn.Linear(1, 1).parameters()))
+    assert all(torch_internals.is_optimizers_own(name) for name, value in own.items() if type(value) is not bool)
+    assert not torch_internals.is_modules_own("sigma") and not torch_internals.is_optimizers_own("sigma")
+
+
 def test_the_write_count():
     before = torch_internals.write_count(tensor := torch.zeros(1))
     assert torch_internals.write_count(tensor.add_(1)) == before + 1

@@ -34,6 +34,10 @@ def resume(folder, state, **options):
         return ckpt.resume(**options)
 
 
+def bytes_in(folder):
+    return b"".join(path.read_bytes() for path in pathlib.Path(folder).rglob("*") if path.is_file())
+
+
 def as_the_first_release_stored_it(folder):
     content = dt_ckpt.load(path := dt_ckpt.latest(folder).path)
     content["__dt__"] = {"version": 1, **{key: content["__dt__"][key] for key in ("metric", "config", "per_rank")}}

@@ -1,9 +1,14 @@
-"""Random small programs: one with no dt, an unbroken one and one that is stopped at a save all end alike."""
+"""Random small programs: one with no dt, an unbroken one and one that is stopped at a save all end alike.
+
+The user edits the stopped one before each start, and the others get the same edits at the same steps.
+"""
 
 import collections
 import contextlib
 import dataclasses
 import hashlib
+import io
+import pathlib
 import random
 
 import numpy as np
@@ -17,8 +22,10 @@ from torch.distributed.tensor import DTensor, Shard
 from dt_ckpt import Checkpointer
 
 from ...ranks import device
+from .test_kinds import bytes_in
 
 STEPS = 9
+MARKER = "do-not-store"
 EASY, HARD = [0.5, 1.0], [2.0, 3.0, 4.0]  # constants that the loop assigns, and that must stay as they are
 
 
@@ -40,10 +47,12 @@ class Progress:
 class Replay:
     def __init__(self, seed):
         self.rows, self.rng, self.transform = [], np.random.default_rng(seed), np.tanh
+        self.weights = {"new": 1.0, "seen": 0}
 
     def exchange(self, row):
         self.rows.append(Progress(len(self.rows), float(row.sum())))
-        return self.transform(self.rows[self.rng.integers(len(self.rows))].best)
+        self.weights["seen"] += 1
+        return self.transform(self.rows[self.rng.integers(len(self.rows))].best) + sum(self.weights.values()) / 17
 
 
 class Block(nn.Module):
@@ -57,14 +66,14 @@ class Block(nn.Module):
 
     def forward(self, x):
         y = self.dropout(self.norm(self.linear(x))) + self.drift + self.bank.sum() / 9 + self.calls / 7
-        y = y + sum(self.history) / 11 + (0 if self.anchor is None else self.anchor)
+        y = y * self.gain + sum(self.history) / 11 + (0 if self.anchor is None else self.anchor)
         return torch.tanh(y if self.mask is None else y * self.mask)
 
 
 class Program:
     """What it is made of and what it does at each step follow from its seed alone."""
 
-    def __init__(self, seed, rank, size, sharded):
+    def __init__(self, seed, rank, size, sharded, edition=0):
         plan = random.Random(seed)
         self.rank, self.size = rank, size
         torch.manual_seed(seed)
@@ -87,8 +96,17 @@ class Program:
         self.state = dict(plan.sample(list(entries.items()), len(entries)))
         actions = [action for action in ACTIONS if not (self.uses_ddp and action in NOT_UNDER_DDP)]
         self.actions = [[(plan.choice(actions), plan.randrange(2)) for _ in range(3)] for _ in range(STEPS)]
+        for number in range(edition + 1):
+            self.edit(number)
         for seed_one in (random.seed, np.random.seed, torch.manual_seed):
             seed_one(seed + plan.choice([0, rank]))
+
+    def edit(self, edition):
+        """Constants, paths and keys that the run never changes."""
+        self.net[0].gain = self.net[1].gain = 1 + edition / 8
+        self.net[0].source = pathlib.Path(f"/{MARKER}/{edition}")
+        self.optimizer.token = self.replay.token = f"{MARKER} {edition}"
+        self.replay.weights[f"task {edition}"] = edition / 4
 
     def step(self, step):
         is_first, is_last = step % self.microbatches == 0, (step + 1) % self.microbatches == 0
@@ -116,6 +134,7 @@ class Program:
         parts += [vars(self.meter), self.progress, self.replay.rows, self.loop["tasks"], self.loop["carry"].tolist()]
         parts += [random.random(), np.random.rand(), torch.rand(()).item(), EASY, HARD]
         parts += [self.state["shard"].to_local().tolist()] if "shard" in self.state else []
+        parts += [self.net[0].source, self.optimizer.token, self.replay.token, self.replay.weights]
         assert "nan" not in repr(parts)
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -190,11 +209,16 @@ ACTIONS = [*NOT_UNDER_DDP, switch_a_mode, change_the_dropout, count, drift_in_pl
 ACTIONS += [remember, switch_the_tasks, replace_the_carry, set_the_learning_rate, note_the_best, validate]
 
 
-def _run(folder, stop, background, *arguments):
-    program = Program(*arguments)
+def _step(program, step, edits_at):
+    if step in edits_at:
+        program.edit(edits_at.index(step) + 1)
+    program.step(step)
+
+
+def _run(folder, stop, background, program, edits_at=()):
     with Checkpointer(folder, program.state, background=background) as ckpt:
         for step in range(ckpt.resume(), stop):
-            program.step(step)
+            _step(program, step, edits_at)
             if step + 1 == stop or step % 4 == 1:
                 ckpt.save(step + 1)
     return program.result()
@@ -203,15 +227,18 @@ def _run(folder, stop, background, *arguments):
 def _compare(rank, root, seeds, background, sharded):
     for seed in seeds:
         arguments = seed, rank, dist.get_world_size(), sharded
-        bare = Program(*arguments)
+        bare, stops = Program(*arguments), sorted(random.Random(seed).sample(range(1, STEPS), 2))
         for step in range(STEPS):
-            bare.step(step)
+            _step(bare, step, stops)
         expected = bare.result()
         if seed % 4 == 0:
-            assert _run(root / f"{seed} unbroken", STEPS, background, *arguments) == expected, seed
-        for stop in sorted(random.Random(seed).sample(range(1, STEPS), 2)):
-            _run(root / str(seed), stop, background, *arguments)
-        assert _run(root / str(seed), STEPS, background, *arguments) == expected, seed
+            assert _run(root / f"unbroken {seed}", STEPS, background, Program(*arguments), stops) == expected, seed
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            for edition, stop in enumerate([*stops, STEPS]):
+                result = _run(root / str(seed), stop, background, Program(*arguments, edition))
+        assert result == expected, seed
+        assert MARKER not in said.getvalue() and (rank > 0 or "replay.token" in said.getvalue()), seed
+        assert MARKER.encode() not in bytes_in(root / str(seed)), seed
 
 
 @pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])

@@ -108,8 +108,6 @@ class Collection:
         if node.origin is not None:
             record["origin"] = anchor
             layout.built[anchor] = node.origin.description
-        if node.replaces is not None and node.holder is not None:
-            layout.built[(*_anchor_of(node.holder), node.key)] = node.replaces.description
         if node in self._removed_keys and (node.handler.is_keyed or node.handler.kind == STATEFUL):
             record["removed"] = self._removed_keys[node]
         if node.first is not None and node.first.is_changed:
@@ -127,9 +125,6 @@ class Collection:
         return stored
 
     def _store_children(self, node: Node, path: KeyPath, anchor: KeyPath, *, is_whole: bool) -> dict[Any, Any]:
-        if is_whole and node.baseline is not None and node.handler.kind != STATEFUL:
-            before = {key: built for key, built in node.baseline.children.items() if isinstance(built, Built)}
-            self.saved.layout.built.update({(*anchor, key): built.description for key, built in before.items()})
         changed, stored = self._changed_keys.get(node, ()), {}
         for key, child in node.children.items():
             if type(child) is not Node:
@@ -141,6 +136,10 @@ class Collection:
                 self._store_attributes(child, (*path, key), (*anchor, key))
             elif is_whole or key in changed or child.is_changed:
                 stored[key] = self._store(child, (*path, key))
+        before = {} if node.baseline is None else node.baseline.children
+        for key in before if is_whole and node.handler.kind != STATEFUL else before.keys() & stored.keys():
+            if isinstance(built := before[key], Built):
+                self.saved.layout.built[(*anchor, key)] = built.description
         return stored
 
     def _store_attributes(self, node: Node, path: KeyPath, anchor: KeyPath) -> None:

@@ -61,6 +61,7 @@ class Matcher:
         self._claimed = {program.at(record["origin"]) for record in records.values() if "origin" in record}
         self._by_path: dict[KeyPath, Match] = {}
         self._by_baseline: dict[Built, Match] = {}  # those that are filled in place
+        self._by_path_and_origin: dict[tuple[KeyPath, Built | None], Match] = {}
         self._aliases: list[Match] = []
         self._unchanged: dict[Match, Built] = {}  # in a rollback
         self._with_values: set[Match] = set()
@@ -123,7 +124,6 @@ class Matcher:
         if "alias_of" in match.record:
             self._aliases.append(match)
             return match
-        self._by_path.setdefault(match.path, match)
         return self._match(match, self._origin_of(match))
 
     def _origin_of(self, match: Match) -> Built | None:
@@ -134,6 +134,8 @@ class Matcher:
         return match.replaces if is_in_place else self._program.at(match.record["origin"])
 
     def _match(self, match: Match, origin: Built | None) -> object:
+        self._by_path.setdefault(match.path, match)
+        self._by_path_and_origin[match.path, origin] = match
         if "changes_only" in match.record:
             return self._match_changes(match, origin)
         if origin is None and match.is_edited and match.replaces not in self._claimed:
@@ -327,6 +329,8 @@ class Matcher:
             raise ValueError(f"its record of {match.name!r} is not one that a save writes.")
         if origin in self._by_baseline:
             match.same_as = self._by_baseline[origin]
+        elif (path, origin) in self._by_path_and_origin:
+            match.same_as = self._by_path_and_origin[path, origin]
         elif first is not None and (origin is None or first.target is origin.value):
             match.same_as = first
         elif (weight := self._weight_at(path)) is not None and (origin is None or weight is origin.value):
@@ -335,7 +339,6 @@ class Matcher:
             stored = self._resume.saved.value_at(path) if match.stored is None else match.stored
             match.same_as = Match(self._resume, match.holder, path, match.place, stored, record, RESOURCES)
             match.same_as.replaces = match.replaces
-            self._by_path.setdefault(path, match.same_as)
             self._match(match.same_as, origin)
 
     def _weight_at(self, path: KeyPath) -> Tensor | None:

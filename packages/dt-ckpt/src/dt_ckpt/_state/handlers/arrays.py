@@ -74,7 +74,7 @@ class _ArrayHandler(Handler):
     def store(self, node: Node, children: dict[Any, Any], record: Record) -> Any:
         if node.origin is not None and node.origin.content is not None and not node.origin.has_changed:
             record["is_unchanged"] = True
-        if node.mapping is not None:
+        if node.mapping is not None and node.mapping.is_shared and node.mapping.is_writable:
             record["is_mapped"] = True
         return node.value
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from ..._files.trees import DICTS, are_all, with_children
@@ -220,6 +220,7 @@ class _PairsHandler(DictHandler):
 
     def fill(self, match: Match) -> Iterator[Write]:
         pairs = [(key, value) for key, value in match.values.values()]
+        _check_hashable((key for key, _ in pairs), match)
         yield Write(functools.partial(self._refill, match.target, pairs))
 
 
@@ -266,6 +267,7 @@ class SetHandler(_ContainerHandler):
         if isinstance(live, bytearray):
             yield Write(functools.partial(bytearray.__init__, live, bytes(items)))
         elif "order" not in match.record:
+            _check_hashable(items, match)
             yield Write(functools.partial(set.__init__, live, items))
         else:
             order, slots = match.record["order"], min(match.record["slots"], 1 << 26)
@@ -274,6 +276,15 @@ class SetHandler(_ContainerHandler):
             yield Write(
                 functools.partial(_refill_in_order, live, order, slots), note="" if list(trial) == order else note
             )
+
+
+def _check_hashable(keys: Iterable[object], match: Match) -> None:
+    """An object that the run has made has no attributes yet, so its ``__hash__`` cannot be tried."""
+    for key in keys:
+        if type(key) is tuple:
+            _check_hashable(key, match)
+        elif not isinstance(key, Hashable):
+            raise ValueError(f"{match.name!r} has a {type(key).__name__} as a key, which is not hashable here.")
 
 
 def _sort_key(value: object) -> str:

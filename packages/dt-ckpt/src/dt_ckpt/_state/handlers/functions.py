@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import gc
 import itertools
@@ -164,6 +165,7 @@ class _FunctionHandler(Handler):
                 problem = f"the run has made the generator {name_of(path)!r}. Make it before resume() too"
                 match.resume.request.refuse_unless_missing_is_allowed(path, problem, "to let it start afresh")
             elif held[key] is not generator:
+                _copy_state(generator, copy.deepcopy(held[key]))  # which raises if it does not fit
                 yield Write(functools.partial(_copy_state, generator, held[key]))
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import struct
 import types
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from ..._files.trees import DICTS, NAMESPACES
@@ -40,6 +43,11 @@ def is_plain_class(kind: type) -> bool:
     pointers = len(_slots(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
     is_all_attributes = kind.__basicsize__ == object.__basicsize__ + pointers * _POINTER_BYTES and not kind.__itemsize__
     return is_all_attributes and not f"{kind.__module__}.".startswith(OTHER_PROCESSES + _CACHES_IN_ATTRIBUTES)
+
+
+def _is_only_attributes(kind: type) -> bool:
+    """Whether any attributes may be given to such an object. A module's and an optimizer's include torch's own."""
+    return is_plain_class(kind) and not issubclass(kind, nn.Module | Optimizer | enum.Enum)
 
 
 def has_state_dict(value: object) -> bool:
@@ -140,13 +148,13 @@ class ObjectHandler(Handler):
     def fits(self, live: object, match: Match) -> bool:
         kind = match.record.get("kind")
         is_for_another = (isinstance(live, Mapping) and kind != OBJECT) or (kind == STATEFUL and has_state_dict(live))
-        return is_plain_class(type(live)) and not is_for_another and stored_mapping(match) is not None
+        return _is_only_attributes(type(live)) and not is_for_another and stored_mapping(match) is not None
 
     def new(self, match: Match) -> object:
         kind = type(match.stored) if type(match.stored) in NAMESPACES else match.saved_class()
         if kind is None:
             return ABSENT
-        if not is_plain_class(kind) or all(hasattr(kind, name) for name in _STATE_METHODS):
+        if not _is_only_attributes(kind) or all(hasattr(kind, name) for name in _STATE_METHODS):
             raise ValueError(f"{match.name!r} was a plain object, and {kind.__name__} is no longer such a class.")
         return types.SimpleNamespace.__new__(kind) if issubclass(kind, types.SimpleNamespace) else object.__new__(kind)
 

@@ -36,7 +36,7 @@ class OptimizerHandler(StatefulHandler):
         parts, attributes = _parts_of(value), Listing()
         for prefix, part in parts.items():
             for name, attribute in attributes_of(part).items():
-                if not is_optimizers_own(name) and not any(attribute is other for other in parts.values()):
+                if not is_optimizers_own(name) and f"{prefix}{name}." not in parts:
                     attributes[prefix + name] = attribute
         return {ATTRIBUTES: attributes}
 
