@@ -6,14 +6,16 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
 from ._batches import BatchDataset, BatchRequest, CpuLoader, MapDataset, fetch_samples, unchanged
 from ._common.checks import check_version, whole_number
+from ._common.conventions import when_resized
 from ._derive import derive_seed, derive_words
+from ._digest import Digest, LastBatch, are_alike
 from ._generators import Generators, reseed
 from ._mixture import MixedStream, Mixture, source_length
 from ._order import DataOrder, PermutedStream, Stream, microbatch_orders
@@ -28,14 +30,29 @@ class _Step(BatchRequest):
     number: int
 
 
+class _EarlierBatch(TypedDict):
+    """What some rank got at the step before a save. With microbatches, it is its first, and they count as ranks."""
+
+    rank: int
+    world_size: int
+    digest: Digest
+
+
+@dataclasses.dataclass(frozen=True)
+class _Again(_Step):
+    rank: int
+    world_size: int
+
+
 class _StepCounter:
     """The loader's sampler. It is endless, so it has no length."""
 
     def __init__(self, start: int) -> None:
         self.start = start
+        self.before_start: list[_Again] = []
 
     def __iter__(self) -> Iterator[_Step]:
-        return map(_Step, itertools.count(self.start))
+        return itertools.chain(self.before_start, map(_Step, itertools.count(self.start)))
 
 
 @dataclasses.dataclass
@@ -50,8 +67,16 @@ class _BatchMaker:
     generators: Generators | None = None  # looked for after a worker_init_fn has run
 
     def make(self, dataset: MapDataset, request: _Step) -> object:
-        batches = [self._make_one(dataset, request.number, order) for order in self.orders]
+        orders = (
+            [self.orders[0].of_rank(request.rank, request.world_size)] if isinstance(request, _Again) else self.orders
+        )
+        batches = [self._make_one(dataset, request.number, order) for order in orders]
         return batches if self.has_microbatches else batches[0]
+
+    def content_of(self, made: Any) -> object:
+        """The first microbatch of what ``make`` has returned, without its indices."""
+        first = made[0] if self.has_microbatches else made
+        return first[1] if self.with_index else first
 
     def _make_one(self, dataset: MapDataset, step: int, order: DataOrder) -> object:
         indices = order.indices(step)
@@ -105,13 +130,14 @@ def _only_tensors(dataset: object) -> bool:
     return type(dataset) is torch.Tensor
 
 
+@when_resized("load rank 0's")
 class StepLoader(CpuLoader):
-    """What ``step_loader`` returns. Its state is the step of the next batch, which is the same on all ranks."""
+    """What ``step_loader`` returns. Any rank's state serves all ranks."""
 
     sampler: _StepCounter
 
     def __init__(
-        self, dataset: Any, maker: _BatchMaker, describe: Callable[[int], dict[str, int]], **options: Any
+        self, dataset: Any, maker: _BatchMaker, describe: Callable[[int], dict[str, int]], verify: bool, **options: Any
     ) -> None:
         super().__init__(
             BatchDataset(dataset, maker.make),  # type: ignore[arg-type]
@@ -121,28 +147,50 @@ class StepLoader(CpuLoader):
             generator=torch.Generator(),
             **options,
         )
-        self._order, self._describe = maker.orders[0], describe
-        self._start_at(self.sampler.start)
+        self._maker, self._order, self._describe = maker, maker.orders[0], describe
+        self._verify = verify and maker.seeding is not None  # or else a batch cannot be made again
+        self._start_at(self.sampler.start, None)
 
-    def _start_at(self, step: int) -> None:
+    def _start_at(self, step: int, earlier: _EarlierBatch | None) -> None:
         self.sampler.start = self._next_step = step
+        self.sampler.before_start = [_Again(step - 1, earlier["rank"], earlier["world_size"])] if earlier else []
+        self._earlier = earlier
+        self._last_batch: LastBatch | None = None
         self.generator.manual_seed(derive_seed(self._order.seed, "workers", self._order.rank, step))
 
     def __iter__(self) -> Any:
-        self._next_step = self.sampler.start
-        return map(self._take, itertools.repeat(super().__iter__()))  # unlike a generator, it survives an exception
+        self._next_step, self._last_batch = self.sampler.start, None
+        batches = super().__iter__()
+        if self._earlier is not None:
+            again = LastBatch(self._maker.content_of(next(batches)))
+            if not are_alike(self._earlier["digest"], again.digest()):
+                raise ValueError(
+                    f"step_loader cannot continue at step {self._next_step}: the batch of the step before is not what "
+                    "it was, so the data or its code has changed. Change it back, or pass verify=False to step_loader "
+                    "to continue at this step of the new data."
+                )
+        return map(self._take, itertools.repeat(batches))  # unlike a generator, it survives an exception
 
     def _take(self, batches: Iterator[object]) -> object:
-        self._next_step += 1
-        return next(batches)
+        self._next_step, self._last_batch = self._next_step + 1, None
+        batch = next(batches)
+        if self._verify:
+            self._last_batch = LastBatch(self._maker.content_of(batch))
+        return batch
 
     def state_dict(self) -> dict[str, Any]:
-        """The step of the next batch, and what has decided the batches before it."""
-        return {"version": 1, "step": self._next_step, "settings": self._describe(self._next_step)}
+        """The step of the next batch, what has decided the batches before it, and a digest of the last one."""
+        step, order = self._next_step, self._order
+        earlier = self._earlier if step == self.sampler.start else None
+        if self._last_batch is not None:
+            earlier = _EarlierBatch(rank=order.rank, world_size=order.world_size, digest=self._last_batch.digest())
+        return {"version": 2, "step": step, "settings": self._describe(step), "last_batch": earlier}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Start at that step. Call it before ``iter``."""
-        check_version("step_loader", state, version=1, package="dt-rand")
+        if state.get("version") == 1:
+            state = {**state, "version": 2, "last_batch": None}
+        check_version("step_loader", state, version=2, package="dt-rand")
         step, now = state["step"], self._describe(state["step"])
         for name, was in state["settings"].items():
             if now.get(name) != was:
@@ -152,7 +200,7 @@ class StepLoader(CpuLoader):
                     "as a source of a Mixture. Or accept another order: take the loader out of the state, and pass "
                     "start_step= to it and allow_unexpected= to resume()."
                 )
-        self._start_at(step)
+        self._start_at(step, state["last_batch"] if self._verify else None)
 
 
 def _describe(dataset: Any, sizes: BatchSizes, seed: int, step: int) -> dict[str, int]:
@@ -177,12 +225,13 @@ def step_loader(
     with_index: bool = False,
     rank: int | None = None,
     world_size: int | None = None,
+    verify: bool = True,
     **loader_kwargs: Any,
 ) -> StepLoader:
     """An endless ``DataLoader`` whose batches are a function of the seed and the step, so nothing is replayed.
 
     Put it in a checkpoint's state, or pass ``start_step``. In the state, it refuses another dataset length, seed or
-    batch size.
+    batch size, and other data.
 
     Args:
         dataset: Has ``len`` and takes an index, or is a ``Mixture``.
@@ -197,6 +246,8 @@ def step_loader(
         with_index: Yield ``(indices, batch)``.
         rank: The data-parallel rank, where it is not the job's. Goes with ``world_size``.
         world_size: The number of data-parallel ranks.
+        verify: After a resume, make the last batch before the save again, and raise if it is not what it was. It needs
+            ``seeding``.
         **loader_kwargs: For ``DataLoader``: ``num_workers``, ``collate_fn``, ``worker_init_fn`` and so on.
 
     >>> next(iter(step_loader(range(100), 8, seed=0, start_step=10**9))).shape
@@ -234,4 +285,4 @@ def step_loader(
     start_step = whole_number("start_step", start_step, 0)
     collate = loader_kwargs.pop("collate_fn", None) or default_collate
     maker = _BatchMaker(orders, microbatches is not None, seeding, collate, with_index)
-    return StepLoader(dataset, maker, describe, sampler=_StepCounter(start_step), **loader_kwargs)
+    return StepLoader(dataset, maker, describe, verify, sampler=_StepCounter(start_step), **loader_kwargs)

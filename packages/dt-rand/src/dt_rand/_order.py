@@ -63,17 +63,21 @@ class DataOrder:
         self._sizes = sizes
         self.seed = whole_number("seed", seed)
         self.rank, world_size = _rank_and_size(rank, world_size)
-        self._world_size = world_size
+        self.world_size = world_size
         _check_that_it_divides(sizes, world_size, "ranks")
         largest = max(sizes.by_step.values())
         steps_per_epoch = stream.length // largest  # no longer, so that a block touches two epochs at most
         self._steps_per_block = max(1, min(_BLOCK_INDICES // (largest // world_size), steps_per_epoch))
         self._latest_block: _Block | None = None
 
+    def of_rank(self, rank: int, world_size: int) -> DataOrder:
+        """Another rank's part of the same stream."""
+        return DataOrder(self._stream, self._sizes, self.seed, rank, world_size)
+
     def positions(self, step: int) -> range:
         """This rank's part of the stream at ``step``."""
         whole = self._sizes.positions(step)
-        share = len(whole) // self._world_size
+        share = len(whole) // self.world_size
         return whole[self.rank * share : (self.rank + 1) * share]
 
     def indices(self, step: int) -> list[int]:

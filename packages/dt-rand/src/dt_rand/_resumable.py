@@ -15,13 +15,13 @@ from ._common import rank as _rank
 from ._common.checks import check_version, whole_number
 from ._common.conventions import when_resized
 from ._derive import derive_words
+from ._digest import Digest, LastBatch, are_alike
 from ._epochs.attributes import OrderAttributes, Values
 from ._epochs.base import Batch, ReplayError, Start
 from ._epochs.choice import can_skip, choose_source, is_stock, refuse_if_accelerate_should_split
-from ._epochs.digest import Digest, LastBatch, are_alike
 from ._streams import cpu_rngs_kept, reseed_cpu
 
-_VERSION = 2
+_VERSION = 3
 _SHARED_SETTINGS = ("seed", "world_size", "batch_size", "num_workers")  # the same on all ranks
 
 
@@ -152,6 +152,10 @@ class ResumableLoader:
         attributes = self._attributes.changes()
         if not self._has_begun:
             self._attributes_at_start = attributes
+        else:
+            self._source.set_epoch(self._epoch)  # which may set the dataset's length
+            self._attributes.reset(attributes)
+            self._refuse_changes(self._settings)
         self._source.prepare()
         self._attributes.reset(self._attributes_at_start)
         start = Start(self._epoch, self._has_begun, self._position, self._failed, self._checksum is not None)
@@ -281,6 +285,9 @@ class ResumableLoader:
         """Have the next iteration continue from there. With ``seed``, rank 0's state can serve all ranks."""
         if state.get("version") == 1:
             state = _from_version_1(state)
+        if state.get("version") == 2:
+            lists = [name for name in ("attributes", "attributes_at_start") if name in state]
+            state = {**state, "version": 3, **{name: self._attributes.from_version_2(state[name]) for name in lists}}
         check_version("ResumableLoader", state, version=_VERSION, package="dt-rand")
         is_resized = state["world_size"] != _rank.world_size()
         is_own = state["rank"] == _rank.rank() and not is_resized
@@ -316,16 +323,13 @@ class ResumableLoader:
         elif self._has_begun:
             self._attributes_at_start = self._attributes.changes()
         if self._has_begun and not self._is_skipping:
-            self._refuse_changes()
+            self._refuse_changes(_SHARED_SETTINGS)  # the dataset may be in the checkpoint too, and be restored later
 
-    def _refuse_changes(self) -> None:
-        attributes = self._attributes.changes()
-        self._source.set_epoch(self._epoch)  # which may set the dataset's length
+    def _refuse_changes(self, names: Iterable[str]) -> None:
         settings = self._current_settings()
-        self._attributes.reset(attributes)
-        for name, value in settings.items():
-            if self._settings.get(name, value) != value:
-                raise self._cannot_resume(f"{name} was {self._settings[name]} and is now {value}")
+        for name in filter(settings.__contains__, names):
+            if self._settings.get(name, settings[name]) != settings[name]:
+                raise self._cannot_resume(f"{name} was {self._settings[name]} and is now {settings[name]}")
 
 
 class _Iterator(Iterator[Any]):
@@ -364,7 +368,7 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
     seeds = {name.removeprefix("generator "): seed for name, seed in settings.items() if name.startswith("generator ")}
     return {
         **state,
-        "version": _VERSION,
+        "version": 2,
         "world_size": settings.get("world_size", _rank.world_size()),
         "is_seeded": True,
         "failed": [],

@@ -1,75 +1,197 @@
-"""What a sampler or a stream remembers from one epoch to the next: a count of its own, or a list shuffled in place."""
+"""What a sampler or a stream remembers from one epoch to the next: a count of its own, or lists shuffled in place.
+
+A *slot* is an attribute or a dict's key, and a *sequence* is a list, a deque or an array of ints. Only those that were
+there when the loader was wrapped count, and only those that have changed since are stored. What was built is stored as
+a reference to its first place, so that lists which share their items still do.
+"""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping
+import collections
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, Dataset
 
 from .._parts import attributes_of, find_parts
 
-_LONGEST = 1 << 24  # items; a longer array holds data
+_LONGEST = 1 << 24  # items; a longer sequence holds data
+_MOST_CONTAINERS = 1 << 20
+_SCALARS = frozenset({int, str, float, bool, type(None)})
+_CONTENT = "[]"  # ends the path of a sequence's items
 
 Values = dict[str, Any]  # by path
 
 
-def _can_hold_an_order(value: Any) -> bool:
-    if type(value) is list:
-        return len(value) <= _LONGEST and set(map(type, value)) <= {int, str}
+def _is_array(value: Any) -> bool:
     if type(value) is torch.Tensor:
-        return value.is_cpu and value.dtype in (torch.int32, torch.int64) and value.ndim == 1 and len(value) <= _LONGEST
-    if type(value) is np.ndarray:
-        return value.dtype.kind in "iu" and value.ndim == 1 and len(value) <= _LONGEST
-    return type(value) is int
+        is_of_ints = value.is_cpu and value.layout == torch.strided and value.dtype in (torch.int32, torch.int64)
+    else:
+        is_of_ints = type(value) is np.ndarray and value.dtype.kind in "iu"
+    return is_of_ints and value.ndim > 0 and math.prod(value.shape) <= _LONGEST
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    return type(a) is type(b) and (a == b if type(a) in (int, list) else np.array_equal(a, b))
+def _is_container(value: Any) -> bool:
+    return (issubclass(type(value), list | tuple | collections.deque | dict) and len(value) <= _LONGEST) or _is_array(
+        value
+    )
+
+
+def _is_same(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and type(a) in _SCALARS and a == b)
 
 
 class OrderAttributes:
-    """The ints, and the lists and arrays of ints or text, that are attributes of an object or of its parts.
-
-    Only those that it had when it was wrapped count, and only those that have changed since are stored.
-    """
+    """The slots and sequences of an object and of its parts."""
 
     def __init__(self, root: object, leave_out: object) -> None:
-        self._slots: dict[str, tuple[dict[str, Any], str]] = {}
+        self._slots: dict[str, tuple[dict[Any, Any], object]] = {}
+        self._sequences: dict[str, Any] = {}
+        self._built: dict[str, Any] = {}  # each slot's value, and a copy of each sequence
         for path, part in find_parts(root, "", leave_out=leave_out).items():
-            if part.is_attribute and (own := attributes_of(part.value)) is getattr(part.value, "__dict__", None):
-                names = [name for name, value in own.items() if _can_hold_an_order(value)]
-                self._slots |= {f"{path}.{name}": (vars(part.value), name) for name in names}
-        self._built = {path: _copy_of(own[name]) for path, (own, name) in self._slots.items()}
+            if part.is_attribute and attributes_of(part.value) is getattr(part.value, "__dict__", None):
+                is_a_sampler = isinstance(part.value, Iterable) and not isinstance(part.value, Dataset | DataLoader)
+                self._add_slots(path, vars(part.value), with_none=is_a_sampler)  # it may fill those at its first use
+        containers, seen = list(self._built.items()), {id(leave_out), id(getattr(leave_out, "__dict__", None))}
+        for path, value in containers:  # it grows
+            if _is_container(value) and id(value) not in seen and len(seen) < _MOST_CONTAINERS:
+                seen.add(id(value))
+                containers += self._add_container(path, value)
+
+    def _add_slots(self, path: str, own: dict[Any, Any], *, with_none: bool = False) -> list[tuple[str, object]]:
+        added = []
+        for key, value in dict.items(own):
+            if type(value) is int or _is_container(value) or (with_none and value is None):
+                self._slots[f"{path}.{key}"], self._built[f"{path}.{key}"] = (own, key), value
+                added.append((f"{path}.{key}", value))
+        return added
+
+    def _add_container(self, path: str, value: Any) -> list[tuple[str, object]]:
+        """Returns what it holds that may be a container too."""
+        if isinstance(value, dict):
+            return self._add_slots(path, value) if len(value) <= _MOST_CONTAINERS else []
+        if not isinstance(value, tuple):
+            self._sequences[path + _CONTENT] = value
+            self._built[path + _CONTENT] = np.asarray(value).copy() if _is_array(value) else list(value)
+        if _is_array(value) or set(map(type, value)) <= _SCALARS:
+            return []
+        return [(f"{path}.{index}", item) for index, item in enumerate(value) if _is_container(item)]
+
+    @functools.cached_property
+    def _places(self) -> dict[int, list[Any]]:
+        """Where each object was built, by its id."""
+        places: dict[int, list[Any]] = {id(self._built[path]): [path] for path in self._slots}
+        for path, sequence in self._sequences.items():
+            for index, item in () if _is_array(sequence) else enumerate(self._built[path]):
+                if type(item) not in _SCALARS:
+                    places.setdefault(id(item), [path, index])
+        return places
+
+    def _has_changed(self, path: str) -> bool:
+        built = self._built[path]
+        if path in self._slots:
+            own, key = self._slots[path]
+            return not _is_same(dict.get(own, key), built)
+        sequence = self._sequences[path]
+        if isinstance(built, np.ndarray):
+            return not np.array_equal(np.asarray(sequence), built)
+        is_identical = len(sequence) == len(built) and all(map(operator.is_, sequence, built))
+        return not is_identical and (len(sequence) != len(built) or not all(map(_is_same, sequence, built)))
 
     def changes(self) -> Values:
-        """The values that are not as they were built, as ints and lists."""
-        values = {path: own.get(name) for path, (own, name) in self._slots.items()}
-        changed = {path: value for path, value in values.items() if not _is_same(value, self._built[path])}
-        return {path: _plain(value) for path, value in changed.items() if _can_hold_an_order(value)}
+        """What is not as it was built, as plain values. A buffer of samples is left out."""
+        changes = {}
+        for path in filter(self._has_changed, self._built):
+            with contextlib.suppress(TypeError, RecursionError):
+                if path in self._slots:
+                    changes[path] = self._encode(dict.get(*self._slots[path]))
+                else:
+                    changes[path] = self._encode_items(self._sequences[path])
+        return changes
 
     def reset(self, changes: Mapping[str, Any]) -> None:
-        """Give the attributes these values, and the others those that they were built with."""
+        """Give the slots and sequences these values, and the others those that they were built with."""
         now = self.changes()
-        for path, (own, name) in self._slots.items():
-            if changes.get(path) == now.get(path):
+        for path, built in self._built.items():
+            if (path in changes) == (path in now) and changes.get(path) == now.get(path):
                 continue
-            value, live = changes[path] if path in changes else _plain(self._built[path]), own.get(name)
-            if type(live) is list and type(value) is list:
-                live[:] = value
-            elif isinstance(live, np.ndarray):
-                own[name] = np.array(value, live.dtype)
-            elif isinstance(live, torch.Tensor):
-                own[name] = live.new_tensor(value)
+            if path in self._slots:
+                own, key = self._slots[path]
+                own[key] = self._decode(changes[path]) if path in changes else built
             else:
-                own[name] = copy.copy(value)
+                _refill(self._sequences[path], list(map(self._decode, changes[path])) if path in changes else built)
+
+    def from_version_2(self, changes: Mapping[str, Any]) -> Values:
+        """That version held only ints and flat lists, and did not say whether a list had been replaced."""
+        converted = self.changes()
+        for path, value in changes.items():
+            built = self._built.get(path)
+            if type(value) is list and _is_array(built):
+                converted[path] = _encode_array(built) | {"items": value}
+            else:
+                converted[path + _CONTENT if type(value) is list else path] = value
+        return converted
+
+    def _encode(self, value: Any) -> Any:
+        if type(value) in _SCALARS:
+            return value
+        if id(value) in self._places:
+            return {"type": "built", "place": self._places[id(value)]}
+        if isinstance(value, np.integer):
+            return {"type": "NumPy scalar", "dtype": value.dtype.name, "items": int(value)}
+        if _is_array(value):
+            return _encode_array(value)
+        if type(value) in (list, tuple, collections.deque):
+            return {
+                "type": type(value).__name__,
+                "items": self._encode_items(value),
+                "maxlen": getattr(value, "maxlen", None),
+            }
+        if type(value) is dict:
+            return {"type": "dict", "items": self._encode_items(list(value.items()))}
+        raise TypeError
+
+    def _encode_items(self, sequence: Any) -> list[Any]:
+        if _is_array(sequence):
+            return list(sequence.tolist())
+        if len(sequence) > _LONGEST:
+            raise TypeError
+        return list(sequence) if set(map(type, sequence)) <= _SCALARS else list(map(self._encode, sequence))
+
+    def _decode(self, value: Any) -> Any:
+        if type(value) is not dict:
+            return value
+        if value["type"] == "built":
+            try:
+                return functools.reduce(operator.getitem, value["place"], self._built)
+            except LookupError:
+                raise ValueError(
+                    f"ResumableLoader: loader{value['place'][0]} holds less than it did at the save. Build the sampler "
+                    "as before, or give the loader a new name in the state to start it afresh."
+                ) from None
+        if "dtype" in value:
+            array = np.array(value["items"], value["dtype"])
+            return torch.from_numpy(array) if value["type"] == "tensor" else array[()]
+        items = list(map(self._decode, value["items"]))
+        if value["type"] == "deque":
+            return collections.deque(items, value["maxlen"])
+        return {"list": list, "tuple": tuple, "dict": dict}[value["type"]](items)
 
 
-def _plain(value: Any) -> object:
-    return value.tolist() if hasattr(value, "tolist") else copy.copy(value)
+def _encode_array(array: Any) -> dict[str, object]:
+    kind = "tensor" if isinstance(array, torch.Tensor) else "array"
+    return {"type": kind, "dtype": np.asarray(array).dtype.name, "items": array.tolist()}
 
 
-def _copy_of(value: object) -> object:
-    return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
+def _refill(sequence: Any, items: Any) -> None:
+    if _is_array(sequence):
+        np.copyto(np.asarray(sequence), items, casting="unsafe")
+    else:
+        sequence.clear()
+        sequence.extend(items)

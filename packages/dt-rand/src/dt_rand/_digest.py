@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._common.torch_internals import write_count
+from ._common.torch_internals import write_count
 
 _MOST_VALUES = 64
 _SAMPLED_ITEMS = 256
