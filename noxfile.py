@@ -163,7 +163,7 @@ def servers(session: nox.Session) -> None:
 
 @nox.session(python=False, default=False)
 def libraries(session: nox.Session) -> None:
-    """Resuming and checking programs that use albumentations, Lightning, transformers and webdataset."""
+    """Resuming and checking programs that use transformers, Lightning, Opacus and other large libraries."""
     shared(session, *group("test", "libraries"))
     pytest(session, "--optin=libraries", "-m", "optin", "-n2")
 

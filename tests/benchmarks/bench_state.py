@@ -3,6 +3,7 @@
 import collections
 import itertools
 import multiprocessing
+import random
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -59,7 +60,60 @@ def _memory(name, case):
         return extra_memory(save)
 
 
+class Holder:
+    def __init__(self, items):
+        self.items, self.steps = items, 0
+
+
+def _million(folder, items, is_built):
+    """The program builds the list, or else it builds an empty one that the run fills."""
+    steps, holder = itertools.count(1), Holder(list(items) if is_built else [])
+    ckpt = dt_ckpt.Checkpointer(folder / "run", {"holder": holder}, keep_last=1)
+    ckpt.resume()
+    holder.items[:] = items
+
+    def save():
+        holder.steps += 1
+        ckpt.save(next(steps))
+
+    def resume():
+        fresh = Holder(list(items) if is_built else [])
+        reader = dt_ckpt.Checkpointer(folder / "run", {"holder": fresh}, read_only=True)
+        began = time.perf_counter()
+        reader.resume()
+        elapsed = time.perf_counter() - began
+        assert (len(fresh.items), fresh.steps) == (len(items), holder.steps)
+        return elapsed
+
+    with ckpt:
+        cases = {
+            "a save": save,
+            "`torch.save`": lambda: torch.save(vars(holder), folder / "plain.pt"),
+            "making": lambda: dt_ckpt.Checkpointer(folder / "other", {"holder": holder}),
+        }
+        times = interleave(cases, 7)
+    load = "`torch.load(weights_only=True)`"
+    return times | interleave({"resume": resume, load: lambda: torch.load(folder / "plain.pt", weights_only=True)}, 7)
+
+
+def _rows_of_a_million():
+    rng = random.Random(0)
+    kinds = {
+        "a replay buffer of a million tuples": lambda i: (i, rng.randrange(4), rng.random(), i + 1, False),
+        "an object with an unchanged list of a million names": "images/{:07}.jpg".format,
+    }
+    for name, make in kinds.items():
+        with tempfile.TemporaryDirectory() as folder:
+            times = _million(Path(folder), list(map(make, range(10**6))), is_built="unchanged" in name)
+        save, load = "`torch.save`", "`torch.load(weights_only=True)`"
+        yield compare(f"Blocking save of {name}", times, hand=[save], within={save: 2}, ours="a save")
+        yield compare(f"`resume` of {name}", times, hand=[load], within={load: 2}, ours="resume")
+        title = f"Making a `Checkpointer` for {name}"
+        yield compare(title, times, limit=["a save"], within={"a save": 1}, ours="making")
+
+
 def rows():
+    yield from _rows_of_a_million()
     for name in STATES:
         with tempfile.TemporaryDirectory() as folder:
             times = interleave(_cases(Path(folder), name), 11)

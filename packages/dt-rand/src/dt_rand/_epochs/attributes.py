@@ -38,9 +38,9 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_container(value: Any) -> bool:
-    return (issubclass(type(value), list | tuple | collections.deque | dict) and len(value) <= _LONGEST) or _is_array(
-        value
-    )
+    if issubclass(type(value), list | tuple | collections.deque | dict):
+        return len(value) <= _LONGEST
+    return _is_array(value)
 
 
 def _is_same(a: object, b: object) -> bool:

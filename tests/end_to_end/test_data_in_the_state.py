@@ -1,0 +1,106 @@
+"""Samplers and datasets that the run changes, under a Checkpointer."""
+
+import collections
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+import dt_ckpt
+import dt_rand
+
+
+def batches(folder, build, stop=None):
+    """Three epochs, with a save after each batch."""
+    dt_rand.seed_everything(0)
+    state, end_epoch = build()
+    loader, seen = state["loader"], []
+    with dt_ckpt.Checkpointer(folder, state | {"seen": seen}, keep_last=1) as ckpt:
+        step = ckpt.resume()
+        for _ in range(loader.epoch, 3):
+            for batch in loader:
+                seen.append(batch.tolist())
+                ckpt.save(step := step + 1)
+                if step == stop:
+                    return seen
+            end_epoch()
+    return seen
+
+
+def assert_exact(folder, build):
+    unbroken = batches(folder / "unbroken", build)
+    for stop in range(1, len(unbroken), 2):
+        batches(folder / "stopped", build, stop)
+    assert batches(folder / "stopped", build) == unbroken
+
+
+class Buckets:
+    """It shuffles its lists in place, so each epoch's order depends on all before."""
+
+    def __init__(self, container):
+        self.buckets = container([list(range(start, start + 3)) for start in range(0, 9, 3)])
+
+    def __iter__(self):
+        if isinstance(self.buckets, list | collections.deque):
+            random.shuffle(self.buckets)
+        for bucket in self.buckets.values() if isinstance(self.buckets, dict) else self.buckets:
+            random.shuffle(bucket)
+            yield list(bucket)
+
+
+CONTAINERS = {
+    "list": list,
+    "tuple": tuple,
+    "deque": collections.deque,
+    "dict": lambda lists: dict(enumerate(lists)),
+    "defaultdict": lambda lists: collections.defaultdict(list, enumerate(lists)),
+    "list of arrays": lambda lists: list(map(np.array, lists)),
+    "array": np.array,
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_a_sampler_that_shuffles_its_buckets_in_place(tmp_path, container):
+    def build():
+        loader = DataLoader(range(9), batch_sampler=Buckets(CONTAINERS[container]))
+        return {"loader": dt_rand.ResumableLoader(loader)}, lambda: None
+
+    assert_exact(tmp_path, build)
+
+
+class Lessons(Dataset):
+    level = 1
+
+    def __len__(self):
+        return 4 + 4 * self.level
+
+    def __getitem__(self, index):
+        return index + torch.rand(())
+
+
+@pytest.mark.parametrize("order", [["loader", "data"], ["data", "loader"]], ids=" then ".join)
+def test_a_dataset_that_grows_after_each_epoch(tmp_path, order):
+    def build():
+        data = Lessons()
+        objects = {"data": data, "loader": dt_rand.ResumableLoader(DataLoader(data, 4, shuffle=True))}
+        return {name: objects[name] for name in order}, lambda: setattr(data, "level", data.level + 1)
+
+    assert_exact(tmp_path, build)
+
+
+@pytest.mark.parametrize("options", [{}, {"with_index": True}, {"microbatches": 2}], ids=str)
+def test_a_step_loader_notices_other_data_of_the_same_length(tmp_path, options):
+    def train(data, stop, **more):
+        loader = dt_rand.step_loader(data, 4, seed=0, **options, **more)
+        with dt_ckpt.Checkpointer(tmp_path, {"loader": loader}) as ckpt:
+            for step, _ in zip(range(ckpt.resume(), stop), loader, strict=False):
+                ckpt.save(step + 1)
+        return dt_ckpt.latest(tmp_path).step
+
+    assert [train(torch.arange(16), stop) for stop in (2, 3)] == [2, 3]
+    with pytest.raises(ValueError, match="verify=False"):
+        train(torch.arange(100, 116), 4)
+    assert train(torch.arange(100, 116), 4, verify=False) == 4
+    assert train(torch.arange(100, 116), 5) == 5
