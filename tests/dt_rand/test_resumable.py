@@ -256,7 +256,8 @@ def test_a_change_within_an_epoch_is_refused_and_the_advice_works(change, messag
         monkeypatch.setenv("RANK", "0")
         monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match=f"{message}.* pass skip_rest_of_epoch=1 "):
-        plain(**change).load_state_dict(within)
+        (changed := plain(**change)).load_state_dict(within)
+        next(iter(changed))
     plain(**change).load_state_dict(between)
     loader = plain(**change, skip_rest_of_epoch=1)
     loader.load_state_dict(within)
@@ -373,8 +374,8 @@ def test_misuse():
         ResumableLoader(Augmented(), seed=0)
     with pytest.raises(ValueError, match="skip_rest_of_epoch"):
         plain(skip_rest_of_epoch=-1)
-    with pytest.raises(ValueError, match="format version 3"):
-        loader.load_state_dict({"version": 3})
+    with pytest.raises(ValueError, match="format version 4"):
+        loader.load_state_dict({"version": 4})
 
 
 def noisy(row):

@@ -61,9 +61,10 @@ def _tensor_parallel(rank, out, stop, by_data_rank=True):
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4), nn.Dropout(0.5), nn.Linear(4, 1)).to(device())
     parallelize_module(model, mesh["model"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=False)
+    data = torch.randn(30, 4)
     with dt_ckpt.Checkpointer(out, {"model": model, "optimizer": optimizer}) as ckpt:
         start = ckpt.resume()
-        loader = dt_rand.step_loader(torch.randn(30, 4), 6, seed=0, start_step=start, rank=data_rank, world_size=2)
+        loader = dt_rand.step_loader(data, 6, seed=0, start_step=start, rank=data_rank, world_size=2)
         for step, batch in zip(range(start, stop), loader, strict=False):
             dt_rand.seed_step(0, step, rank=data_rank if by_data_rank else None)
             model(batch.to(device())).square().mean().backward()

@@ -1,4 +1,4 @@
-"""Samplers and datasets that the run changes, under a Checkpointer."""
+"""Samplers and datasets that the run changes, and `seed_step`, under a Checkpointer."""
 
 import collections
 import random
@@ -6,10 +6,12 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import dt_ckpt
 import dt_rand
+
+from ..dt_ckpt.state import test_as_they_are
 
 
 def batches(folder, build, stop=None):
@@ -104,3 +106,51 @@ def test_a_step_loader_notices_other_data_of_the_same_length(tmp_path, options):
         train(torch.arange(100, 116), 4)
     assert train(torch.arange(100, 116), 4, verify=False) == 4
     assert train(torch.arange(100, 116), 5) == 5
+
+
+def test_a_draw_between_a_save_and_the_next_seed_step(tmp_path):
+    def build():
+        def step_once(step):
+            drawn = torch.rand(()).item(), random.random(), np.random.rand()
+            dt_rand.seed_step(0, step)
+            return drawn if step else None
+
+        return {}, step_once
+
+    test_as_they_are.assert_exact(tmp_path, build)
+
+
+class Stream(IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield self.position
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def _stream_under_a_worker(rank, folder):
+    def read(make_state, workers, stop):
+        loader = DataLoader(stream := Stream(), num_workers=workers)
+        state = make_state(stream, loader)
+        with dt_ckpt.Checkpointer(folder / f"{workers} {list(state)}", state) as ckpt:
+            for step, batch in zip(range(ckpt.resume(), stop), state.get("loader", loader), strict=False):
+                ckpt.save(step + 1)
+                last = batch.item()
+        return last
+
+    with pytest.raises(ValueError, match=r"Cannot save 'data'.*ResumableLoader.*num_workers=0"):
+        read(lambda stream, loader: {"data": stream}, 1, 2)
+    assert dt_ckpt.latest(folder / "1 ['data']") is None
+    assert [read(lambda stream, loader: {"data": stream}, 0, stop) for stop in (2, 3)] == [2, 3]
+    assert [read(lambda _, loader: {"loader": dt_rand.ResumableLoader(loader)}, 1, stop) for stop in (2, 3)] == [2, 3]
+
+
+def test_a_stateful_dataset_whose_copies_are_read_by_workers(ranks, tmp_path):
+    ranks.run(1, _stream_under_a_worker, tmp_path)

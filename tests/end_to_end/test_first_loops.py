@@ -47,7 +47,9 @@ def test_the_ppo_example(ranks, tmp_path):
     lines = run(ranks, example, tmp_path, "unbroken", "12").output.splitlines()
     for kill_at in (40, 70):  # an update is 16 steps
         run(ranks, example, tmp_path, "killed", "12", kill_at=kill_at)
-    assert run(ranks, example, tmp_path, "killed", "12").output.splitlines() == lines[6:]
+    note, *resumed = run(ranks, example, tmp_path, "killed", "12").output.splitlines()
+    assert resumed == lines[6:]
+    assert "action_space._np_random" in note and "Kept" not in note  # gymnasium leaves its spaces unseeded
     checkpoints = [dt_ckpt.load(dt_ckpt.latest(tmp_path / name).path) for name in ("unbroken", "killed")]
     assert differences(*(checkpoint["optimizer"] for checkpoint in checkpoints))["first"] is None
     assert float(lines[-1].split()[-1]) > 2 * float(lines[0].split()[-1])

@@ -96,6 +96,36 @@ def test_an_object_that_contains_itself_and_has_become_something_else(tmp_path):
     assert trainer.cache == []
 
 
+def test_a_dict_that_the_run_has_reordered_keeps_its_values_to_itself(tmp_path):
+    trainer = Trainer(options={"token": "old-secret", "lr": 1})
+    save(tmp_path, {"trainer": trainer}, lambda: setattr(trainer, "options", {"step": 1, **trainer.options}))
+    assert b"old-secret" not in bytes_in(tmp_path)
+    resume(tmp_path, {"trainer": (trainer := Trainer(options={"new": 0, "token": "new-secret", "lr": 1}))})
+    assert list(trainer.options.items()) == [("step", 1), ("token", "new-secret"), ("lr", 1), ("new", 0)]
+
+
+def test_sets_of_words_are_no_edit_in_a_process_with_other_hashes(tmp_path):
+    source = """if True:
+        import sys, dt_ckpt
+        class Vocabulary:
+            pass
+        words = Vocabulary()
+        words.groups = [frozenset([f"a{number}", f"b{number}"]) for number in range(60)]
+        words.all, words.by_group = set(words.groups), dict.fromkeys(words.groups, 0)
+        with dt_ckpt.Checkpointer(sys.argv[1], {"words": words}) as ckpt:
+            ckpt.save(ckpt.resume() + 1)
+    """
+    for seed in "12":
+        command, variables = [sys.executable, "-c", source, tmp_path], os.environ | {"PYTHONHASHSEED": seed}
+        assert subprocess.run(command, env=variables, capture_output=True, check=True, timeout=60).stderr == b""
+
+
+@pytest.mark.parametrize("name", ["model.weight", "totals.sum"])
+def test_keep_settings_refuses_a_tensor_that_is_always_restored(tmp_path, name):
+    with pytest.raises(ValueError, match=f"{name}.*after resume"):
+        resume(tmp_path, {"model": nn.Linear(1, 1), "totals": {"sum": torch.zeros(1)}}, keep_settings=[name])
+
+
 def test_a_changed_config_value_that_equals_a_counter(tmp_path):
     progress = {"epoch": 0}
     save(tmp_path, {"progress": progress}, lambda: progress.update(epoch=4), config={"num_workers": 4})

@@ -11,10 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn, optim
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-import dt_ckpt
-import dt_rand
 from dt_ckpt import Checkpointer
 
 from ...ranks import device
@@ -79,18 +77,6 @@ def test_the_generator_that_a_function_holds(tmp_path, name, holder):
     def build():
         (owner := holder()).draw = DRAWS[name]()
         return {"owner": owner}, lambda step: float(owner.draw())
-
-    assert_exact(tmp_path, build)
-
-
-def test_a_draw_between_a_save_and_the_next_seed_step(tmp_path):
-    def build():
-        def step_once(step):
-            drawn = torch.rand(()).item(), random.random(), np.random.rand()
-            dt_rand.seed_step(0, step)
-            return drawn if step else None
-
-        return {}, step_once
 
     assert_exact(tmp_path, build)
 
@@ -196,6 +182,62 @@ def test_an_object_that_holds_descriptors(tmp_path):
     assert_exact(tmp_path, build)
 
 
+class Board:
+    def __init__(self, *cells):
+        self.cells = list(cells)
+
+    def __hash__(self):
+        return hash(tuple(self.cells))
+
+    def __eq__(self, other):
+        return self.cells == other.cells
+
+
+def test_objects_that_are_hashed_by_their_attributes(tmp_path):
+    def search():
+        tree.update(seen={board := Board(1, 2)}, visits={board: 3}, root=board)
+
+    save(tmp_path, {"trainer": (trainer := Trainer(tree=(tree := {})))}, search)
+    resume(tmp_path, {"trainer": (trainer := Trainer(tree={}))})
+    assert trainer.tree == {"seen": {Board(1, 2)}, "visits": {Board(1, 2): 3}, "root": Board(1, 2)}
+
+
+def test_an_arrow_table_that_the_run_has_made(tmp_path):
+    import datasets
+
+    trainer = Trainer(data=datasets.Dataset.from_dict({"id": range(9)}).shuffle(seed=0))
+    with Checkpointer(tmp_path, {"trainer": trainer}) as ckpt:
+        ckpt.save(ckpt.resume() + 1)
+        trainer.data = trainer.data.shuffle(seed=1)
+        with pytest.raises(TypeError, match=r"Cannot save 'trainer.data"):
+            ckpt.save(2)
+
+
+EXCHANGES = {
+    "arguments": lambda trainer: functools.partial(torch.ones, size=(64, 64)),
+    "object": lambda trainer: trainer.hard.step,
+    "loader": lambda trainer: DataLoader(range(8), 4),
+}
+
+
+@pytest.mark.parametrize("name", EXCHANGES)
+def test_an_exchange_for_something_of_the_same_name_is_refused_and_the_advice_works(tmp_path, name):
+    def build():
+        trainer = Trainer(easy=Trainer(), hard=Trainer())
+        first = {"arguments": functools.partial(torch.ones, size=(32, 32)), "object": trainer.easy.step}
+        trainer.source = first.get(name, DataLoader(range(8), 2))
+        return trainer
+
+    trainer = build()
+    save(tmp_path, {"trainer": trainer}, lambda: setattr(trainer, "source", EXCHANGES[name](trainer)))
+    with pytest.raises(ValueError, match=r"'trainer.source'.*Set it before resume\(\) too") as refusal:
+        resume(tmp_path, {"trainer": (trainer := build())})
+    trainer.source = source = EXCHANGES[name](trainer)
+    allowed = ["trainer.source"] if "and pass" in str(refusal.value) else []
+    resume(tmp_path, {"trainer": trainer}, allow_missing=allowed)
+    assert trainer.source is source
+
+
 class Actor:
     class State:
         pass
@@ -258,39 +300,3 @@ def _evaluate_the_trainable_weights(rank, folder):
 
 def test_fsdp_forgets_the_weights_that_it_has_gathered(ranks, tmp_path):
     ranks.run(ranks.fit(2), _evaluate_the_trainable_weights, tmp_path)
-
-
-class Stream(IterableDataset):
-    position = 0
-
-    def __iter__(self):
-        while True:
-            self.position += 1
-            yield self.position
-
-    def state_dict(self):
-        return {"position": self.position}
-
-    def load_state_dict(self, state):
-        self.position = state["position"]
-
-
-def _stream_under_a_worker(rank, folder):
-    def read(make_state, workers, stop):
-        loader = DataLoader(stream := Stream(), num_workers=workers)
-        state = make_state(stream, loader)
-        with Checkpointer(folder / f"{workers} {list(state)}", state) as ckpt:
-            for step, batch in zip(range(ckpt.resume(), stop), state.get("loader", loader), strict=False):
-                ckpt.save(step + 1)
-                last = batch.item()
-        return last
-
-    with pytest.raises(ValueError, match=r"Cannot save 'data'.*ResumableLoader.*num_workers=0"):
-        read(lambda stream, loader: {"data": stream}, 1, 2)
-    assert dt_ckpt.latest(folder / "1 ['data']") is None
-    assert [read(lambda stream, loader: {"data": stream}, 0, stop) for stop in (2, 3)] == [2, 3]
-    assert [read(lambda _, loader: {"loader": dt_rand.ResumableLoader(loader)}, 1, stop) for stop in (2, 3)] == [2, 3]
-
-
-def test_a_stateful_dataset_whose_copies_are_read_by_workers(ranks, tmp_path):
-    ranks.run(1, _stream_under_a_worker, tmp_path)

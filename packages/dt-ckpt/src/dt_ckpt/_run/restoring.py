@@ -50,17 +50,21 @@ def plan(loaded: Loaded, tracked: TrackedState, config: Config, request: Request
         changed_config = config.changes_since(private, request.allow_changed, is_checked=sync.index == 0)
         is_resized = len(private["per_rank"]) != sync.size
         own = _own_state(loaded, private, 0 if is_resized else sync.index, tracked)
-        alike.sent = resizing.built_the_same(own.saved, tracked.program) if is_resized and sync.index == 0 else []
-    with sync.all_or_none(), sync.at_work(), _explaining(loaded):
-        resized = resizing.Resized([], [])
-        if is_resized:
+        if is_resized:  # all ranks need to know what rank 0 builds
+            alike.sent = resizing.built_the_same(own.saved, tracked.program) if sync.index == 0 else []
+        else:
+            resized = resizing.Resized([], [])
+            writes = tracked.plan_restore(own.saved, own.unread, request, fresh=[])
+    if is_resized:
+        with sync.all_or_none(), sync.at_work(), _explaining(loaded):
             patches = [unpacked(patch) for patch in private.get("differences", [None] * len(private["per_rank"]))]
             resized = resizing.resize(own.saved, patches, tracked.program, alike.received[0], request.allow_missing)
-        writes = tracked.plan_restore(own.saved, own.unread, request, resized.kept_fresh)
-        saved_in, saved_states = private.get("surroundings", {}), private.get("rng")
-        if saved_states and is_resized and surroundings.allows_any_world_size(saved_in):
-            saved_states = saved_states[:1] * sync.size
-        states = for_rank(saved_states, sync.index, sync.size) if saved_states else {}
+            writes = tracked.plan_restore(own.saved, own.unread, request, resized.kept_fresh)
+
+    saved_in, saved_states = private.get("surroundings", {}), private.get("rng")
+    if saved_states and is_resized and surroundings.allows_any_world_size(saved_in):
+        saved_states = saved_states[:1] * sync.size
+    states = for_rank(saved_states, sync.index, sync.size) if saved_states else {}
 
     notes = [write.note for write in writes if write.note]
     if not request.is_read_only and (line := surroundings.compare(saved_in, sync.size)):

@@ -35,6 +35,7 @@ class Collection:
         self._changed_keys: dict[Node, set[Hashable]] = {}
         self._removed_keys: dict[Node, list[Hashable]] = {}
         self._has_new_content: set[Node] = set()
+        self._reordered: set[Node] = set()
         mapped = {built.mapping for built in program.values}
         nodes[0].baseline = program.root
         for node in nodes[1:]:
@@ -61,16 +62,18 @@ class Collection:
             return False
         if baseline is None:
             return True
-        if baseline.handler is not handler or handler.has_changed(node, baseline):
+        if baseline.handler is not handler or baseline.has_changed or handler.has_changed(node, baseline):
             self._has_new_content.add(node)
-        if node.children or baseline.children:
-            self._compare_children(node, baseline.children)
+        self._compare_children(node, baseline)
         is_new = node.has_identity and node.origin is None
-        differs = node in self._has_new_content or node in self._changed_keys or node in self._removed_keys
-        return is_new or differs or handler.is_stored_whole(node)
+        differences = self._has_new_content, self._changed_keys, self._removed_keys, self._reordered
+        return is_new or any(node in each for each in differences) or handler.is_stored_whole(node)
 
-    def _compare_children(self, node: Node, before: Mapping[Hashable, object]) -> None:
-        changed = set()
+    def _compare_children(self, node: Node, baseline: Built) -> None:
+        before = baseline.children
+        if not (node.children or before or baseline.changed_keys):
+            return
+        changed = node.children.keys() & baseline.changed_keys
         for key, child in node.children.items():
             if type(child) is Node:
                 is_as_built = child.is_in_place or (node.handler.is_keyed and child.handler.kind == RESOURCE)
@@ -79,10 +82,9 @@ class Collection:
             if not is_as_built:
                 changed.add(key)
         removed = [key for key in before if key not in node.children and not _is_resource(before[key])]
-        if node.handler.kind == DICT:
-            inserted_again = _out_of_order(node.children, before)
-            changed.update(inserted_again)
-            removed += inserted_again
+        removed += sorted(baseline.changed_keys - node.children.keys() - before.keys(), key=repr)
+        if node.handler.kind == DICT and _is_reordered(node.children, before):
+            self._reordered.add(node)
         if changed:
             self._changed_keys[node] = changed
         if removed:
@@ -116,6 +118,8 @@ class Collection:
         elif node.first is not None or self._can_store_only_changes(node):
             record["kind"], record["changes_only"] = node.handler.kind, True
             stored = self._store_children(node, path, anchor, is_whole=False) or None
+            if node in self._reordered:
+                record["order"] = list(node.children)
         else:
             stored = node.handler.store(node, self._store_children(node, path, anchor, is_whole=True), record)
             self.whole[path] = node
@@ -191,11 +195,10 @@ def _is_resource(built: object) -> bool:
     return isinstance(built, Built) and built.handler.kind == RESOURCE
 
 
-def _out_of_order(now: Mapping[Hashable, object], before: Mapping[Hashable, object]) -> list[Hashable]:
-    """The keys that a dict would have to lose and get again, to come into its present order."""
-    keys, remaining = list(now), iter(before)
-    in_order = next((count for count, key in enumerate(keys) if key not in remaining), len(keys))
-    return [key for key in keys[in_order:] if key in before]
+def _is_reordered(now: Mapping[Hashable, object], before: Mapping[Hashable, object]) -> bool:
+    """Whether it takes more than deleting keys and adding others at the end to get a dict's present order."""
+    remaining = [key for key in before if key in now]
+    return list(now)[: len(remaining)] != remaining
 
 
 def _mark_holders_as_changed(nodes: list[Node]) -> None:

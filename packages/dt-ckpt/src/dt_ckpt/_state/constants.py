@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from .._files.trees import SCALARS, are_all
+from .digests import digest
 
 _CONSTANTS = frozenset(
     {
@@ -42,3 +43,16 @@ def is_same(a: object, b: object) -> bool:
 def are_same(a: Collection[object], b: Collection[object]) -> bool:
     """``is_same`` for each pair."""
     return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(is_same, a, b)))
+
+
+def digest_of_constants(value: object) -> str:
+    """A digest of a constant, or of lists and sets of them, that is the same in each process."""
+    return digest(_with_sets_in_order(value))
+
+
+def _with_sets_in_order(value: Any) -> object:
+    if type(value) in (set, frozenset):
+        return {"set": sorted(map(repr if are_all(value, _CONSTANTS) else digest_of_constants, value))}
+    if type(value) in (list, tuple) and not are_all(value, _CONSTANTS):
+        return list(map(_with_sets_in_order, value))
+    return value

@@ -159,11 +159,12 @@ class Matcher:
         baseline = origin if "origin" in match.record else match.replaces
         kinds = {match.record["kind"], baseline and baseline.handler.kind}
         has_changes = bool(match.stored or match.record.get("removed") or (*match.path, ATTRIBUTES) in self._attributes)
+        is_reordered = "order" in match.record
         if baseline is None or not (len(kinds) == 1 or kinds <= _HAVE_NAMED_KEYS):
             if has_changes:
                 self._request.refuse_unless_unexpected_is_allowed(match.path)
             return ABSENT if baseline is None else self._as_built(match, baseline)
-        if not has_changes and (origin is not None or not baseline.handler.has_identity):
+        if not has_changes and not is_reordered and (origin is not None or not baseline.handler.has_identity):
             return self._as_built(match, baseline)
         match.handler, match.baseline = baseline.handler, baseline
         if match.handler.has_identity and (live := self._unused_value(origin)) is not ABSENT:
@@ -204,8 +205,9 @@ class Matcher:
         stored = {} if match.plain_items is not None else self._saved_children(match)
         removed = match.record.get("removed", ())
         may_be_edited = self._edits.are_at(match.baseline)
-        if only_changes:  # for the order
-            match.children = dict.fromkeys(key for key in before if key not in removed)
+        if only_changes:
+            order = [key for key in match.record.get("order", ()) if key in before or key in stored]
+            match.children = dict.fromkeys(key for key in (*order, *before) if key not in removed)
         for key, value in stored.items():
             if only_changes and not match.handler.is_keyed and key not in before:  # the program's list is shorter
                 self._request.refuse_unless_unexpected_is_allowed((*match.path, key))
@@ -271,21 +273,19 @@ class Matcher:
             return False
         if "changes_only" in record and not match.stored and match.anchor == match.place:
             return False
-        is_replaced = match.replaces not in self._claimed and "changes_only" not in record
-        return self._edits.keep(holder.baseline, match.place[-1], with_all_within=is_replaced)
+        is_whole, is_replaced = "changes_only" not in record, match.replaces not in self._claimed
+        return self._edits.keep(holder.baseline, match.place[-1], is_stored_whole=is_whole, is_replaced=is_replaced)
 
     def _keeps_an_addition(self, match: Match) -> bool:
         """Whether the program has new state here. To drop that would leave it running and never saved."""
         if match.replaces is None or not match.is_edited:
             return False
-        within = [match.replaces]
-        for built in within:  # it grows
+        for built in match.replaces.all_within():
             if built not in self._claimed and built.handler.kind in (STATEFUL, GENERATOR, OBJECT):
                 if not names_within(match.path, self._request.allow_missing):
                     problem = f"it has no state for {match.name!r}. Take that out of the state"
                     self._request.refuse_unless_missing_is_allowed(match.path, problem, "to continue with a fresh one")
                 return True
-            within += [child for child in built.children.values() if isinstance(child, Built) and child.holder is built]
         return False
 
     # What the checkpoint does not hold

@@ -80,9 +80,11 @@ class Built:
     description: str
     children: dict[Any, Any]  # built values and constants
     content: Any = None  # what the handler needs to tell later whether it has changed, apart from its children
+    # What counts as changed without a comparison.
+    has_changed: bool = False
+    changed_keys: frozenset[Hashable] = frozenset()
     # For tensors, arrays and generators.
     is_data: bool = False  # whether it is left out of a checkpoint while it is unchanged
-    has_changed: bool = False  # once that is known, it is not compared again
     mapping: FileMapping | None = None
     copy: Any = None  # of a small non-persistent buffer, for a rollback
     requires_grad: bool = False
@@ -98,6 +100,28 @@ class Built:
         """The object, or ABSENT if the run has dropped it and it has been freed."""
         value = self.reference()
         return ABSENT if value is None else value
+
+    def own_children(self) -> dict[Hashable, Built]:
+        """The children whose origin leads through it."""
+        children = self.children.items()
+        return {key: each for key, each in children if type(each) is Built and each.holder is self and each.key == key}
+
+    def all_within(self) -> list[Built]:
+        """It, and all values whose origin leads through it."""
+        found = [self]
+        for built in found:  # it grows
+            found += built.own_children().values()
+        return found
+
+    def mark_as_changed(self, key: Hashable, *, with_all_within: bool) -> None:
+        """Have each save store a child. Within a module or an optimizer, the comparison still decides."""
+        self.changed_keys |= {key}
+        child = self.children.get(key)
+        pending = [child] if with_all_within and type(child) is Built and child.holder is self else []
+        for built in pending:  # it grows
+            if built.handler.kind != STATEFUL:
+                built.has_changed, built.changed_keys = True, frozenset(built.children)
+                pending += built.own_children().values()
 
 
 def _path_of(node: Node | Built) -> KeyPath:
@@ -116,6 +140,7 @@ class Resume(NamedTuple):
     request: Request
     is_rollback: bool  # whether this process has run on since its objects were built
     is_evaluator: bool  # whether the job only reads, and has no optimizer. It sets its modules up in its own way.
+    is_built_as_before: Callable[[KeyPath], bool]  # whether the digests say so
     kept_fresh: Collection[KeyPath]  # what stays as it was built, because it was saved for another world size
     stateful: list[object]  # the program's objects that have a state dict
     reads: Mapping[KeyPath, Callable[[], None]]  # for a module, the action that reads its tensors straight into it
@@ -160,7 +185,10 @@ class Match:
     @property
     def is_edited(self) -> bool:
         """Whether this program has built another type or shape under this key than the checkpoint's program did."""
-        return (self.replaces and self.replaces.description) != self.resume.saved.layout.built.get(self.place)
+        if (self.replaces and self.replaces.description) == self.resume.saved.layout.built.get(self.place):
+            return False
+        has_a_digest = self.replaces is not None and self.replaces.handler.kind != STATEFUL
+        return not (has_a_digest and self.resume.is_built_as_before(self.place))
 
     @property
     def present(self) -> Any:
@@ -188,11 +216,19 @@ class Match:
         return kind
 
 
+class Turn(enum.IntEnum):
+    """When a write is made."""
+
+    FIRST = enum.auto()
+    IN_ORDER = enum.auto()  # a value before its holder
+    LAST = enum.auto()
+
+
 class Write(NamedTuple):
     """One change to a live object, and what the user is to be told about it."""
 
     run: Callable[[], object]
-    is_early: bool = False  # whether it comes before all others
+    turn: Turn = Turn.IN_ORDER
     warning: str = ""
     note: str = ""
 

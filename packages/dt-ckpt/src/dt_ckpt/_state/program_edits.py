@@ -1,105 +1,80 @@
-"""Tells where this program builds something else than the checkpoint's run did, from digests of what each has built.
-
-Each dict, object or short list has a table from its keys to its values. Paths, keys and values are all digests, so no
-text of the program's reaches the file.
-"""
+"""Finds where this program builds something else than the checkpoint's run did, and decides which of the two stands."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 from .._common.errors import truncated_list
 from .._files.trees import KeyPath
 from .built import Program
-from .digests import digest
-from .nodes import Built
+from .constants import digest_of_constants
+from .nodes import Built, Match
+from .program_digests import Digests, holders, is_one_value
 from .request import Request
-from .saved import ATTRIBUTES, STATEFUL, is_within, name_of
-from .walk import DEEPEST
-
-Digests = dict[str, str]  # for each holder, its table as JSON, which is far quicker to pickle than a dict
-
-_MOST_KEYS = 256  # a longer container holds data, and has one digest
-
-
-def digests_of(program: Program) -> Digests:
-    """The tables of all that a program has built."""
-    return {digest(path): json.dumps(_table(built)) for path, built in _holders(program.root, ())}
-
-
-def _has_a_table(built: Built) -> bool:
-    return built.handler.kind == STATEFUL or built.key == ATTRIBUTES or len(built.children) <= _MOST_KEYS
-
-
-def _holders(built: Built, path: KeyPath) -> Iterator[tuple[KeyPath, Built]]:
-    if (built.children or built.handler.is_keyed) and built.handler.kind != STATEFUL:
-        yield path, built
-    for key, child in built.children.items():
-        is_its_own = isinstance(child, Built) and child.holder is built and child.key == key
-        if is_its_own and _has_a_table(child) and len(path) < DEEPEST:
-            yield from _holders(child, (*path, key))
-
-
-def _table(holder: Built) -> dict[str, str]:
-    return {digest(key): _digest_of(child) for key, child in holder.children.items()}
-
-
-def _digest_of(child: object) -> str:
-    if not isinstance(child, Built):
-        return digest(child)
-    if _has_a_table(child):
-        return digest(child.handler.summary(child))
-    within, parts = [child], []
-    for built in within:  # it grows
-        constants = {key: value for key, value in built.children.items() if not isinstance(value, Built)}
-        within += [value for key, value in built.children.items() if key not in constants and value.holder is built]
-        parts.append((built.handler.summary(built), constants))
-    return digest(parts)
+from .saved import is_within, name_of
 
 
 class Edits:
     """The edits that one resume meets. All of them stand, unless the checkpoint holds a value in their place."""
 
     def __init__(self, program: Program, own: Digests, saved: Digests | None, request: Request) -> None:
-        self._own, self._saved, self._request = own, saved, request
+        self._program, self._own, self._saved, self._request = program, own, saved or {}, request
+        self._has_digests = saved is not None
         self._edited: dict[KeyPath, None] = {}  # in order
         self._dropped: dict[KeyPath, set[str]] = {}  # for a holder, the digests of the keys that it no longer has
         self._restored: dict[KeyPath, list[KeyPath]] = {}  # with the edits that each has undone
-        for path, holder in _holders(program.root, ()) if saved not in (None, own) else ():
-            before, now = (saved or {}).get(digest(path)), own[digest(path)]
-            if before not in (None, now):
-                self._compare(path, holder, json.loads(before or ""), json.loads(now))
-        self._ways = {path[:end] for path in self._edited for end in range(len(path) + 1)}
+        self._restored_whole: set[KeyPath] = set()
+        if self._has_digests and saved != own:
+            for path, holder in holders(program.root):
+                self._compare(path, holder)
+        self._paths_to_edits = {path[:end] for path in self._edited for end in range(len(path) + 1)}
 
-    def _compare(self, path: KeyPath, holder: Built, before: dict[str, str], now: dict[str, str]) -> None:
+    def _compare(self, path: KeyPath, holder: Built) -> None:
+        name = digest_of_constants(path)
+        if name not in self._saved or self._saved[name] == self._own[name]:
+            return
+        before, now = json.loads(self._saved[name]), json.loads(self._own[name])
         for key in holder.children:
-            if before.get(digest(key)) != now[digest(key)]:
+            if before.get(digest_of_constants(key)) != now.get(digest_of_constants(key)):
                 self._edited[(*path, key)] = None
         if dropped := before.keys() - now.keys():
             self._dropped[path] = dropped
 
+    def is_built_as_before(self, path: KeyPath) -> bool:
+        """Whether both programs have a digest at this path, and it is the same."""
+        name = digest_of_constants(path[:-1])
+        return name in self._saved and name in self._own and path not in self._edited
+
     def are_at(self, holder: Built | None) -> bool:
         """Whether ``keep`` could find anything among this holder's keys."""
-        if holder is None or self._saved is None:
+        if holder is None or not self._has_digests:
             return holder is not None and bool(self._request.keep_settings)
-        return bool(self._ways or self._dropped) and (holder.path in self._ways or holder.path in self._dropped)
+        if not self._edited and not self._dropped:
+            return False
+        return holder.path in self._paths_to_edits or holder.path in self._dropped
 
-    def keep(self, holder: Built, key: Hashable, *, with_all_within: bool) -> bool:
-        """Call before a stored value takes the place of a built one. Returns whether the built one is to stay."""
-        path = (*holder.path, key)
-        if self._saved is None:  # nobody can tell what was edited
+    def keep(self, holder: Built, key: Hashable, *, is_stored_whole: bool, is_replaced: bool) -> bool:
+        """Call before a stored value takes the place of a built one. Returns whether the built one is to stay.
+
+        If the built one is filled in place, there is another call for each value within it.
+        """
+        path, dropped = (*holder.path, key), self._dropped.get(holder.path, set())
+        if not self._has_digests:  # nobody can tell what was edited
             return name_of(path) in self._request.keep_settings
-        undone = [path] if path in self._edited or digest(key) in self._dropped.get(holder.path, ()) else []
-        if with_all_within and path in self._ways:
+        undone = [path] if path in self._edited or digest_of_constants(key) in dropped else []
+        if is_stored_whole and is_replaced and path in self._paths_to_edits:
             undone = [edit for edit in self._edited if is_within(edit, path)]
         if not undone:
             return False
-        self._dropped.get(holder.path, set()).discard(digest(key))
+        dropped.discard(digest_of_constants(key))
         if self._request.keeps(path):
             self._edited[path] = None
             return True
         self._restored[path] = undone
+        built = holder.children.get(key)
+        if is_stored_whole or (isinstance(built, Built) and is_one_value(built)):
+            self._restored_whole.add(path)
         return False
 
     def line(self) -> str:
@@ -116,13 +91,27 @@ class Edits:
             line += " To keep one of those instead, name it in resume(keep_settings=[...])."
         return line if kept or restored else ""
 
-    def followed(self) -> Digests:
-        """The digests for later checkpoints. An edit that was undone stays one, so that it can still be kept."""
-        followed = dict(self._own)
-        for edits in self._restored.values():
-            for *path, key in edits:
-                holder = digest(tuple(path))
-                table, before = json.loads(followed[holder]), json.loads((self._saved or {})[holder])
-                table[digest(key)] = before.get(digest(key))
-                followed[holder] = json.dumps({name: value for name, value in table.items() if value is not None})
-        return followed
+    def carry_forward(self, matches: list[Match]) -> Digests:
+        """Call after the restore. Returns the digests for later checkpoints.
+
+        An edit that was undone stays an edit, so that it can still be kept. What was restored in its place stays
+        stored, even if it equals what was built, as it does for objects that an earlier ``Checkpointer`` has trained.
+        """
+        digests, baselines = dict(self._own), {match.baseline for match in matches} - {None}
+        for restored, edits in self._restored.items():
+            is_filled = restored in self._restored_whole and self._program.at(restored) in baselines
+            for path in edits:
+                if (is_filled or path == restored) and (holder := self._program.at(path[:-1])) is not None:
+                    holder.mark_as_changed(path[-1], with_all_within=is_filled)
+                name, key = digest_of_constants(path[:-1]), digest_of_constants(path[-1])
+                table = json.loads(digests[name]) | {key: json.loads(self._saved[name]).get(key)}
+                digests[name] = json.dumps({key: value for key, value in table.items() if value is not None})
+        for match in matches:  # the same for what the run has deleted, and this program lacks
+            if (holder := match.baseline) is None:
+                continue
+            if match.handler.is_keyed:
+                holder.changed_keys |= set(match.record.get("removed", ())) - holder.children.keys()
+            elif self._dropped and "changes_only" not in match.record and holder.path in self._dropped:
+                name = digest_of_constants(holder.path)
+                holder.has_changed, digests[name] = True, self._saved[name]
+        return digests

@@ -14,7 +14,7 @@ from .._files.trees import SCALARS, KeyPath, is_sharded, leaves
 from . import gradients, memory
 from .built import Program
 from .handlers import modules, optimizers
-from .nodes import Match, Resume, Write
+from .nodes import Match, Resume, Turn, Write
 from .saved import STATEFUL, is_within, name_of
 from .settings import FollowedSettings
 
@@ -47,7 +47,7 @@ def check(matches: list[Match], resume: Resume, program: Program, settings: Foll
             optimizers.check_parameters(match, tensors, weights)
 
     if sharded := [tensor for path, tensor in tensors.items() if path not in weights and is_sharded(tensor)]:
-        writes.append(Write(functools.partial(reshard_owners_of, sharded), is_early=True))
+        writes.append(Write(functools.partial(reshard_owners_of, sharded), Turn.FIRST))
     built = {path: array for path, array in arrays.items() if program.find(array)}
     in_state_dicts = {path: array for path, array in in_state_dicts.items() if isinstance(array, Tensor)}
     writes += _separate(built | in_state_dicts, stateful, resume)
@@ -55,7 +55,7 @@ def check(matches: list[Match], resume: Resume, program: Program, settings: Foll
     writes += _join(arrays, resume)
     if not resume.is_evaluator:
         writes.append(Write(functools.partial(gradients.restore, tensors, program, resume.saved)))
-    return sorted(writes, key=lambda write: not write.is_early)
+    return sorted(writes, key=lambda write: write.turn)
 
 
 def _separate(live: Mapping[KeyPath, Any], stateful: Mapping[KeyPath, Any], resume: Resume) -> Iterator[Write]:
@@ -64,11 +64,11 @@ def _separate(live: Mapping[KeyPath, Any], stateful: Mapping[KeyPath, Any], resu
         tensor = live[path]
         if tensor is live[owner] or not isinstance(tensor, Tensor):
             raise _tied(path, owner)
-        yield Write(functools.partial(memory.separate, tensor), is_early=True)
+        yield Write(functools.partial(memory.separate, tensor), Turn.FIRST)
         holder = max((outer for outer in stateful if is_within(path, outer)), key=len, default=None)
         if holder is not None and not isinstance(stateful[holder], nn.Module | Optimizer):
             check_it = functools.partial(_check_separated, stateful[holder], holder, path, owner, live[owner])
-            yield Write(check_it, is_early=True)
+            yield Write(check_it, Turn.FIRST)
 
 
 def _check_separated(holder: Any, holder_path: KeyPath, path: KeyPath, owner: KeyPath, array: memory.Array) -> None:

@@ -65,13 +65,13 @@ class Record(TypedDict, total=False):
     is_unchanged: bool  # for a tensor, an array or a generator that is stored although it is as it was built
     is_mapped: bool  # for a tensor or an array whose file the run has written to
     fields: tuple[str, ...]  # for a named tuple
-    order: list[Any]  # for a set of numbers: its items as it gives them
+    order: list[Any]  # a set's numbers as it gives them, or the keys of a dict that the run has reordered
     slots: int  # for such a set: the size of its hash table, which decides that order
     changes: ModuleChanges
     ddp: list[DdpState]  # for a module: one for each wrapper in it
     parameters: list[str]  # for an optimizer: each parameter's name, or "" for one that is not in the state
     dtypes: list[str]  # for an optimizer: the distinct dtypes of its parameters
-    description: str  # for an object with a state dict that the run has made
+    description: str  # of an object with a state dict that the run has made; for a function, its arguments' digest
 
 
 class View(TypedDict):

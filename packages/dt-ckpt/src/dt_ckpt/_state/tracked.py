@@ -29,10 +29,25 @@ from .handlers.opaque import is_left_alone, refuse_what_cannot_be_stored
 from .handlers.stateful import optimizers_in
 from .handlers.table import Table
 from .match import Matcher
-from .nodes import Match, Node, Resume, Role, Write
-from .program_edits import Digests, Edits, digests_of
+from .nodes import Match, Node, Resume, Role, Turn, Write
+from .program_digests import Digests, digests_of
+from .program_edits import Edits
 from .request import Request
-from .saved import ABSENT, ENUM, FROZEN, OPAQUE, PER_RANK, STATE, STATEFUL, TUPLE, SavedState, name_of
+from .saved import (
+    ABSENT,
+    ARRAY,
+    ENUM,
+    FROZEN,
+    GENERATOR,
+    OPAQUE,
+    PER_RANK,
+    STATE,
+    STATEFUL,
+    TENSOR,
+    TUPLE,
+    SavedState,
+    name_of,
+)
 from .settings import FollowedSettings
 from .steps import StepWatcher
 from .walk import walk
@@ -67,20 +82,15 @@ class TrackedState:
         weakref.finalize(self, self.watcher.stop)
         self._has_begun = self._is_rollback = False
         self._keep_settings: list[str] = []
+        self._digests: Digests = {}  # of the program, once the run has begun
         self._remember_the_program()
 
     def _remember_the_program(self) -> None:
         with walk(self.sections, state_of=lambda node: None) as nodes:
             _refuse_opaque_values({node.path: node for node in nodes if _is_opaque(node) and node.role is Role.LISTED})
             self.program = Program(nodes)
-        self._digests: Digests | None = None  # they are made when they are first needed
         self._settings = FollowedSettings(self.program)
         self._watch([built.value for built in self.program.stateful])
-
-    def _own_digests(self) -> Digests:
-        if self._digests is None:
-            self._digests = digests_of(self.program)
-        return self._digests
 
     def _watch(self, stateful: list[object]) -> None:
         wrapped = [optimizer for value in stateful for optimizer in optimizers_in(value)]
@@ -95,11 +105,13 @@ class TrackedState:
         self._is_rollback, self._has_begun = self._has_begun, True
         if not self._is_rollback:
             self._remember_the_program()
+            self._digests = digests_of(self.program, joins_the_run=False, is_read_only=request.is_read_only)
         entries = [name for entries in self.sections.values() for name in entries]
         for name in request.keep_settings:
             if not f"{name}.".startswith(tuple(f"{entry}." for entry in entries)):
                 known = truncated_list([repr(entry) for entry in entries]) or "there are none"
                 raise ValueError(f"keep_settings names {name!r}, which is in none of the state's entries: {known}.")
+        _refuse_to_keep_a_weight(self.program, request.keep_settings)
         self._keep_settings += request.keep_settings
         unreadable = [each for each in self.program.values if each.handler.kind == OPAQUE and each.content is None]
         values = {built.path: built.value for built in unreadable if built.value is not ABSENT}
@@ -109,7 +121,8 @@ class TrackedState:
 
     def collect(self) -> Collected:
         """Ask the objects for their state, and refuse what could not be loaded again."""
-        self._has_begun = True
+        if not self._has_begun:
+            self._has_begun, self._digests = True, digests_of(self.program, joins_the_run=True)
         for argument, entries in self.sections.items():
             _check_names(argument, entries)
         with walk(self.sections, state_of=lambda node: node.handler.state_of(node.value)) as nodes:
@@ -117,7 +130,7 @@ class TrackedState:
         saved, whole = collection.saved, collection.whole
         _refuse_opaque_values({path: node for path, node in whole.items() if _is_opaque(node)})
         _check_saveable(saved)
-        saved.layout.digests = self._own_digests()
+        saved.layout.digests = self._digests
         arrays = {path: node for path, node in whole.items() if isinstance(node.value, memory.Array)}
         tensors = self._describe_arrays(arrays, saved)
         stateful = {path: node for path, node in whole.items() if node.handler.kind == STATEFUL}
@@ -167,11 +180,13 @@ class TrackedState:
     def plan_restore(self, saved: SavedState, unread: Unread, request: Request, fresh: list[KeyPath]) -> list[Write]:
         """Match and check, which changes nothing. Returns the writes. The paths in ``fresh`` are not restored."""
         program = self.program
+        edits = Edits(program, self._digests, saved.layout.digests, request)
         resume = Resume(
             saved=saved,
             request=request,
             is_rollback=self._is_rollback,
             is_evaluator=self.is_evaluator(request),
+            is_built_as_before=edits.is_built_as_before,
             kept_fresh=set(fresh),
             stateful=[built.value for built in program.stateful],
             reads=plan_reads(unread, saved, program),
@@ -179,22 +194,31 @@ class TrackedState:
             devices=Devices(saved, program.value_at),
             watcher=self.watcher,
         )
-        edits = Edits(program, self._own_digests(), saved.layout.digests, request)
         matches = Matcher(resume, program, edits, self.sections).matches
         writes = restore.check(matches, resume, program, self._settings)
-        return [*writes, Write(functools.partial(self._finish_restore, matches, edits.followed()), note=edits.line())]
+        return [*writes, Write(functools.partial(self._finish_restore, matches, edits), Turn.LAST, note=edits.line())]
 
     def is_evaluator(self, request: Request) -> bool:
         """Whether the job only reads, and has no optimizer."""
         return request.is_read_only and not self._settings.has_any
 
-    def _finish_restore(self, matches: list[Match], digests: Digests) -> None:
-        self._digests = digests
+    def _finish_restore(self, matches: list[Match], edits: Edits) -> None:
+        self._digests = edits.carry_forward(matches)
         self._watch([match.target for match in matches if match.handler.kind == STATEFUL])
         if not self._is_rollback:
             self.watcher.note_modes()
         for match in matches:  # or their cycles would keep the checkpoint in memory until the garbage collector runs
             match.holder = None
+
+
+def _refuse_to_keep_a_weight(program: Program, keep_settings: list[str]) -> None:
+    for built in program.values if keep_settings else ():
+        has_no_digest = built.handler.kind in (TENSOR, ARRAY, GENERATOR) and built.content is None and not built.is_data
+        if has_no_digest and name_of(built.path) in keep_settings:
+            raise ValueError(
+                f"keep_settings names {name_of(built.path)!r}, but a weight, and a tensor or generator that you list, "
+                "is always restored. Take that name out, and set the value after resume()."
+            )
 
 
 def _is_opaque(node: Node) -> bool:

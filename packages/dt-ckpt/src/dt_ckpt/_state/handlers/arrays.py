@@ -88,6 +88,8 @@ class _ArrayHandler(Handler):
 
     def is_edited(self, match: Match, live: Any) -> bool:
         """Whether a misfit is the program's doing, and not the run's."""
+        if match.resume.is_built_as_before(match.anchor):
+            return False
         described = {describe_array(match.stored), match.resume.saved.layout.built.get(match.anchor)}
         return (describe_array(live) if match.baseline is None else match.baseline.description) not in described
 

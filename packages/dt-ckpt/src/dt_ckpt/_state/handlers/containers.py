@@ -10,9 +10,8 @@ from typing import Any
 
 from ..._files.trees import DICTS, are_all, with_children
 from ..classes import class_name
-from ..constants import are_constants, are_same, is_constant
-from ..digests import digest
-from ..nodes import Built, Handler, Match, Node, Role, Write
+from ..constants import are_constants, are_same, digest_of_constants, is_constant
+from ..nodes import Built, Handler, Match, Node, Role, Turn, Write
 from ..saved import ABSENT, ATTRIBUTES, DICT, LIST, PAIRS, SET, Record
 from .listings import Listing, changes_to
 from .objects import attributes_of, checked_changes, set_attributes, stored_mapping
@@ -221,7 +220,7 @@ class _PairsHandler(DictHandler):
     def fill(self, match: Match) -> Iterator[Write]:
         pairs = [(key, value) for key, value in match.values.values()]
         _check_hashable((key for key, _ in pairs), match)
-        yield Write(functools.partial(self._refill, match.target, pairs))
+        yield Write(functools.partial(self._refill, match.target, pairs), _turn_for_hashing(match))
 
 
 PAIRS_HANDLER = _PairsHandler()
@@ -240,9 +239,6 @@ class SetHandler(_ContainerHandler):
 
     def remember(self, node: Node, built: Built) -> None:
         built.content = None if 0 in node.children else self._base_of(node.value)(node.value)
-
-    def summary(self, built: Built) -> object:
-        return sorted(map(repr, built.content)) if isinstance(built.content, set) else built.content
 
     def has_changed(self, node: Node, baseline: Built) -> bool:
         return 0 not in node.children if baseline.content is None else node.value != baseline.content
@@ -268,7 +264,7 @@ class SetHandler(_ContainerHandler):
             yield Write(functools.partial(bytearray.__init__, live, bytes(items)))
         elif "order" not in match.record:
             _check_hashable(items, match)
-            yield Write(functools.partial(set.__init__, live, items))
+            yield Write(functools.partial(set.__init__, live, items), _turn_for_hashing(match))
         else:
             order, slots = match.record["order"], min(match.record["slots"], 1 << 26)
             _refill_in_order(trial := set[object](), order, slots)
@@ -276,6 +272,11 @@ class SetHandler(_ContainerHandler):
             yield Write(
                 functools.partial(_refill_in_order, live, order, slots), note="" if list(trial) == order else note
             )
+
+
+def _turn_for_hashing(match: Match) -> Turn:
+    """An object's hash may need its attributes. Those within a state dict are set before their containers anyway."""
+    return Turn.IN_ORDER if match.is_in_state_dict else Turn.LAST
 
 
 def _check_hashable(keys: Iterable[object], match: Match) -> None:
@@ -290,7 +291,7 @@ def _check_hashable(keys: Iterable[object], match: Match) -> None:
 def _sort_key(value: object) -> str:
     """The order of a set of objects differs between processes, and an origin must not."""
     attributes = {name: each for name, each in attributes_of(value).items() if is_constant(each)}
-    return digest(value if is_constant(value) else (class_name(type(value)), attributes))
+    return digest_of_constants(value if is_constant(value) else (class_name(type(value)), *attributes.items()))
 
 
 def _slots_of(items: set[Any]) -> int:

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..._common import buckets, torch_internals
 from ..._common.rank import live_distributed
-from ..nodes import Write
+from ..nodes import Turn, Write
 from ..saved import DdpState
 
 
@@ -69,7 +69,7 @@ def collect(module: nn.Module) -> list[DdpState]:
 def writes(module: nn.Module, states: list[DdpState]) -> Iterator[Write]:
     """Regrouping runs the communication hook, so it comes before that hook's state is restored."""
     for state, wrapped in zip(states, _wrappers_in(module), strict=False):
-        yield Write(functools.partial(_restore, wrapped, state), is_early=True)
+        yield Write(functools.partial(_restore, wrapped, state), Turn.FIRST)
 
 
 def _restore(wrapped: DistributedDataParallel, state: DdpState) -> None:

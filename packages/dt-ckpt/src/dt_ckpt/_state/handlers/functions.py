@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..._files.trees import SCALARS, children, values_of
+from ..constants import digest_of_constants, is_constant
 from ..digests import digest
 from ..nodes import Built, Handler, Match, Node, Role, Write
 from ..saved import ABSENT, ATTRIBUTES, FUNCTION, Record, name_of
@@ -29,6 +30,7 @@ _FUNCTIONS = (
     types.ClassMethodDescriptorType,
 )
 _GLOBAL_RNGS = (vars(random)["seed"].__self__, vars(np.random)["rand"].__self__, torch.default_generator)
+_UNRECOGNISABLE = "a new "  # begins the stored name of a value that a resume cannot tell from the built one
 _MOST_PARTS = 1000  # that are looked at for one function, the nearest first
 _LONGEST_CONTAINER = 256  # a longer one holds data
 
@@ -88,6 +90,22 @@ def describe_function(value: Any) -> str:
     return f"{name} with {', '.join(scalars)}" if scalars else name
 
 
+def _arguments(function: Any) -> str:
+    """A digest of the constants that a function is bound to."""
+    constants = [each for each in _bound_to(function).items() if is_constant(each)] if _is_function(function) else []
+    return digest_of_constants(constants)
+
+
+def _is_bound_to_another_object(node: Node) -> bool:
+    """Whether the run has put one object's method in place of another's, in a holder that the program has built."""
+    method, before = node.value, node.replaces and node.replaces.value
+    if type(method) is not types.MethodType or type(before) is not types.MethodType:
+        return False
+    is_in_a_new_holder = node.holder is not None and node.holder.has_identity and node.holder.origin is None
+    is_another = method.__func__ is before.__func__ and method.__self__ is not before.__self__
+    return is_another and not is_in_a_new_holder and not GeneratorHandler().matches(method.__self__)
+
+
 def without_values(description: str) -> str:
     """A function may be bound to a password."""
     name, is_bound, _ = description.partition(" with ")
@@ -124,17 +142,24 @@ class _FunctionHandler(Handler):
         return built.description  # a lambda's line changes with any edit above it
 
     def has_changed(self, node: Node, baseline: Built) -> bool:
-        is_the_same_again = _is_function(node.value) and describe_function(node.value) == baseline.content
-        return node.origin is None and not is_the_same_again
+        if node.origin is not None:
+            return False
+        if not _is_function(node.value) or _is_bound_to_another_object(node):
+            return True
+        return describe_function(node.value) != baseline.content or _arguments(node.value) != _arguments(baseline.value)
 
     def is_stored_whole(self, node: Node) -> bool:
         return False
 
     def store(self, node: Node, children: dict[Any, Any], record: Record) -> object:
-        description = (
-            describe_function(node.value) if _is_function(node.value) else f"a new {self.describe(node.value)}"
-        )
-        record["kind"], record["class_name"] = FUNCTION, without_values(description)
+        record["kind"] = FUNCTION
+        if not _is_function(node.value):
+            record["class_name"] = f"{_UNRECOGNISABLE}{self.describe(node.value)}"
+        elif _is_bound_to_another_object(node):
+            record["class_name"] = f"{_UNRECOGNISABLE}object's {node.value.__name__}"
+        else:
+            record["class_name"] = without_values(describe_function(node.value))
+            record["description"] = _arguments(node.value)
         return children or None
 
     def saved_children(self, match: Match) -> Mapping[Any, object]:
@@ -144,18 +169,24 @@ class _FunctionHandler(Handler):
         if match.baseline is not None and "changes_only" in match.record:
             return match.baseline.value
         present, saved = match.present, match.record["class_name"]
-        is_a_function = not saved.startswith("a new ")
+        is_recognisable = not saved.startswith(_UNRECOGNISABLE)
         if _is_function(present) and without_values(describe_function(present)) == saved:
-            return present
+            if match.record.get("description", _arguments(present)) == _arguments(present):
+                return present
+            saved += " with other arguments"
         # A module makes again what it has added to itself, such as a kernel that it compiles at its first call.
-        is_added = is_a_function and present is ABSENT and ATTRIBUTES in match.path
-        if is_added or (not is_a_function and match.is_edited):
+        is_added = is_recognisable and present is ABSENT and ATTRIBUTES in match.path
+        is_supplied = not is_recognisable and match.is_edited
+        if is_added or is_supplied or match.resume.request.may_be_missing(match.path):
             return present
-        problem = (
-            f"the run has set {match.name!r} to {saved}, which a checkpoint cannot hold. Set it before resume() too"
+        allow = f"pass resume(allow_missing=[{match.name!r}])"
+        advice = (
+            f", or {allow} if the loop sets it again" if is_recognisable else f", unless the loop does, and {allow}"
         )
-        match.resume.request.refuse_unless_missing_is_allowed(match.path, problem, "if the loop sets it again")
-        return ABSENT
+        raise ValueError(
+            f"the run has set {match.name!r} to {saved}, which a checkpoint cannot hold. Set it before resume() "
+            f"too{advice}."
+        )
 
     def check(self, match: Match) -> Iterator[Write]:
         held: dict[str, Any] = _generators_in(match.target) if match.values and match.target is not ABSENT else {}

@@ -19,6 +19,8 @@ from ..nodes import Built, Handler, Match, Node, Role, Write, refuse_to_roll_bac
 from ..saved import OPAQUE, Record, name_of
 from .objects import OTHER_PROCESSES
 
+_IMMUTABLE = ("pyarrow.",)  # they are compared by identity, since a table may be larger than the memory
+
 
 def _is_in_other_processes(value: object) -> bool:
     return f"{type(value).__module__}.".startswith(OTHER_PROCESSES)
@@ -26,6 +28,8 @@ def _is_in_other_processes(value: object) -> bool:
 
 def _digest_of(value: object) -> str | None:
     """None if there is no way to read it."""
+    if f"{type(value).__module__}.".startswith(_IMMUTABLE):
+        return ""
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a later Python will not pickle it
         return None if _is_in_other_processes(value) else digest(value, keeps_sharing=True)
@@ -45,6 +49,8 @@ class _OpaqueHandler(Handler):
         built.content = _digest_of(node.value)
 
     def has_changed(self, node: Node, baseline: Built) -> bool:
+        if baseline.content == "":
+            return node.origin is None
         return baseline.content is None or _digest_of(node.value) != baseline.content
 
     def is_stored_whole(self, node: Node) -> bool:

@@ -31,7 +31,7 @@ _MODULES = (
     *("http", "urllib", "urllib3", "requests", "httpx", "aiohttp", "grpc", "botocore", "boto3", "fsspec", "s3fs"),
     *("huggingface_hub", "openai", "anthropic", "redis", "sqlite3"),
     # Readers of data
-    *("pyarrow", "h5py", "tokenizers", "sentencepiece", "tiktoken"),
+    *("pyarrow.parquet", "pyarrow._fs", "h5py", "tokenizers", "sentencepiece", "tiktoken"),
 )
 _STATE_IN_TORCH = ("torch.distributed.algorithms", "torch.distributions", "torch.quasirandom", "torch.utils.data")
 _DT_MODULE = re.compile(r"\bdt_(ckpt|dist|log|rand)($|\._|\.compat)")  # it may be vendored
