@@ -273,7 +273,8 @@ class Matcher:
             return False
         if "changes_only" in record and not match.stored and match.anchor == match.place:
             return False
-        is_whole, is_replaced = "changes_only" not in record, match.replaces not in self._claimed
+        is_whole = "changes_only" not in self._records.get(record.get("alias_of", ()), record)
+        is_replaced = match.replaces not in self._claimed
         return self._edits.keep(holder.baseline, match.place[-1], is_stored_whole=is_whole, is_replaced=is_replaced)
 
     def _keeps_an_addition(self, match: Match) -> bool:
