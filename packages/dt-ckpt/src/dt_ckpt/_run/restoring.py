@@ -12,11 +12,12 @@ from .._files.format import VERSION, PrivatePart, private_part
 from .._files.packing import unpacked
 from .._files.unread import Unread
 from .._state import ranks, resizing
-from .._state.nodes import Write
+from .._state.entries import RESERVED
+from .._state.handlers.base import Write
 from .._state.request import Request
 from .._state.rng import Continuation, for_rank
 from .._state.saved import Layout, SavedState
-from .._state.tracked import RESERVED, TrackedState
+from .._state.tracked import TrackedState
 from .._sync.sync import Sync
 from . import surroundings
 from .config import Config

@@ -1,4 +1,14 @@
-"""The first pass of a resume: for each stored value, find the live object that is to take it. It changes nothing."""
+"""The first pass of a resume: for each stored value, find the live object that is to take it. It changes nothing.
+
+The stored values are visited from the entries down, beside the built ones. Each meets one of four cases:
+
+- The program's value stands; see ``what_stands.py``.
+- It is a constant, which its holder will take as it is.
+- It has an origin at which this program has built something that fits. That object is its target.
+- The run has made it, and its handler makes a new target.
+
+Aliases come after all others, and so do the values that a rollback has to put back as they were built.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +29,12 @@ from .handlers.resources import RESOURCES
 from .handlers.table import Table
 from .nodes import Built, Match, Resume
 from .program_edits import Edits
-from .request import names_within
 from .saved import (
     ABSENT,
     ATTRIBUTES,
     DICT,
     FROZEN,
     FUNCTION,
-    GENERATOR,
     LIST,
     OBJECT,
     RESOURCE,
@@ -38,6 +46,7 @@ from .saved import (
     is_entry,
 )
 from .walk import Sections
+from .what_stands import WhatStands
 
 _HAVE_NAMED_KEYS = {DICT, OBJECT, FROZEN}  # an edited program may turn one of these into another
 
@@ -58,13 +67,14 @@ class Matcher:
         self._attributes: dict[KeyPath, dict[Hashable, object]] = collections.defaultdict(dict)
         for path, stored in resume.saved.attributes.items():
             self._attributes[path[:-1]][path[-1]] = stored
+        # The built values that the checkpoint has a content for, wherever the run has moved them.
         self._claimed = {program.at(record["origin"]) for record in records.values() if "origin" in record}
         self._by_path: dict[KeyPath, Match] = {}
         self._by_baseline: dict[Built, Match] = {}  # those that are filled in place
         self._by_path_and_origin: dict[tuple[KeyPath, Built | None], Match] = {}
         self._aliases: list[Match] = []
         self._unchanged: dict[Match, Built] = {}  # in a rollback
-        self._with_values: set[Match] = set()
+        self._stands = WhatStands(edits, self._claimed)
 
         for section, entries in sections.items():
             self._match_entries(section, entries)
@@ -74,10 +84,12 @@ class Matcher:
             else:
                 self._match_unchanged(*self._unchanged.popitem())
         self._rebuild_views()
+        finished: set[Match] = set()
         for match in self.matches:
-            self._find_values(match)
+            _find_values(match, finished)
 
     def _match_entries(self, section: str, entries: Mapping[str, object]) -> None:
+        """Unlike an attribute, an entry that only one side has is an error."""
         stored, built = self._resume.saved.entries(section), self._program.root.children[section]
         holder = Match(self._resume, None, (section,), (section,), stored, Record(), LISTINGS, baseline=built)
         holder.present_children, holder.target = entries, entries
@@ -114,13 +126,10 @@ class Matcher:
     def _match_child(self, holder: Match, key: Hashable, stored: object, may_be_edited: bool) -> object:
         """A match, or the finished value, or ABSENT to leave what is there."""
         match = self._new_match(holder, key, stored)
-        if match.path in self._resume.kept_fresh or _is_only_the_programs(match):
-            return ABSENT
-        if may_be_edited and self._keeps_an_edit(holder, match):
+        if self._stands.against_a_stored_value(match, may_be_edited):
             return ABSENT
         if not match.record and is_constant(stored) and match.path not in self._with_records_within:
-            is_kept = self._keeps_an_addition(match) or (stored is None and _is_a_new_resource(match))
-            return ABSENT if is_kept else stored
+            return ABSENT if self._stands.against_a_constant(match) else stored
         if "alias_of" in match.record:
             self._aliases.append(match)
             return match
@@ -134,6 +143,7 @@ class Matcher:
         return match.replaces if is_in_place else self._program.at(match.record["origin"])
 
     def _match(self, match: Match, origin: Built | None) -> object:
+        """Find or make the target, and go on to its children."""
         self._by_path.setdefault(match.path, match)
         self._by_path_and_origin[match.path, origin] = match
         if "changes_only" in match.record:
@@ -196,6 +206,7 @@ class Matcher:
                 self._fill_in_place(match, match.target)
 
     def _match_children(self, match: Match) -> Match:
+        """Match the stored children, then those that only the baseline has, then the attributes."""
         if match.handler.has_identity and match.target is ABSENT:
             return match
         before = {} if match.baseline is None else match.baseline.children
@@ -227,9 +238,9 @@ class Matcher:
         return (match.stored or {}) if "changes_only" in match.record else match.handler.saved_children(match)
 
     def _holds_plain_items(self, match: Match) -> bool:
-        if match.handler.kind not in (LIST, SET, TUPLE) or (
-            match.baseline and match.baseline.children.keys() - {ATTRIBUTES}
-        ):
+        """Whether it is a sequence or a set of constants, which is one value and is never looped over in Python."""
+        was_built_with_nodes = match.baseline is not None and match.baseline.children.keys() - {ATTRIBUTES}
+        if match.handler.kind not in (LIST, SET, TUPLE) or was_built_with_nodes:
             return False
         if "changes_only" in match.record:
             return not match.stored
@@ -243,18 +254,11 @@ class Matcher:
             holder.children[key] = built
             return
         match = self._new_match(holder, key, None)
-        was_deleted = match.place in self._resume.saved.layout.built and not match.is_edited
-        if (
-            is_inherited
-            or (is_removed and match.replaces is not None and match.replaces.handler.kind == RESOURCE)
-            or match.path in self._resume.kept_fresh
-            or (not is_removed and self._keeps_an_addition(match))
-            or (not is_removed and not was_deleted and self._request.may_be_missing(match.path))
-            or (may_be_edited and self._keeps_an_edit(holder, match))
-        ):
+        if is_inherited or self._stands.against_its_absence(match, is_removed, may_be_edited):
             holder.children[key] = built if match.replaces is None else self._as_built(match, match.replaces)
 
     def _match_attributes(self, holder: Match) -> None:
+        """Those of a module, an optimizer or a container's subclass are stored in a table of their own."""
         path = (*holder.path, ATTRIBUTES)
         is_saved = path in self._attributes or path in self._records
         is_built = holder.baseline is not None and ATTRIBUTES in holder.baseline.children
@@ -265,33 +269,10 @@ class Matcher:
             match.is_new = False
             self._match_children(match)
 
-    # What the program has edited
-
-    def _keeps_an_edit(self, holder: Match, match: Match) -> bool:
-        record = match.record
-        if holder.baseline is None or holder.handler.kind == STATEFUL or record.get("kind") == STATEFUL:
-            return False
-        if "changes_only" in record and not match.stored and match.anchor == match.place:
-            return False
-        is_whole = "changes_only" not in self._records.get(record.get("alias_of", ()), record)
-        is_replaced = match.replaces not in self._claimed
-        return self._edits.keep(holder.baseline, match.place[-1], is_stored_whole=is_whole, is_replaced=is_replaced)
-
-    def _keeps_an_addition(self, match: Match) -> bool:
-        """Whether the program has new state here. To drop that would leave it running and never saved."""
-        if match.replaces is None or not match.is_edited:
-            return False
-        for built in match.replaces.all_within():
-            if built not in self._claimed and built.handler.kind in (STATEFUL, GENERATOR, OBJECT):
-                if not names_within(match.path, self._request.allow_missing):
-                    problem = f"it has no state for {match.name!r}. Take that out of the state"
-                    self._request.refuse_unless_missing_is_allowed(match.path, problem, "to continue with a fresh one")
-                return True
-        return False
-
     # What the checkpoint does not hold
 
     def _as_built(self, match: Match, built: Built) -> object:
+        """A new process has the built value as it is. In a rollback, the run may have changed it since."""
         if not self._resume.is_rollback:
             match.target = built.value
             return built.value
@@ -324,6 +305,7 @@ class Matcher:
     # Objects that stood at several paths
 
     def _match_alias(self, match: Match) -> None:
+        """What was one object is one again, unless this program has built two."""
         path, origin = match.record["alias_of"], self._origin_of(match)
         first, record = self._by_path.get(path), self._records.get(path, Record())
         if "alias_of" in record:
@@ -357,33 +339,21 @@ class Matcher:
                 array = memory.view_into(within, view, like=match.target) if isinstance(within, memory.Array) else None
                 match.target = match.target if array is None else array
 
-    # The values
 
-    def _find_values(self, match: Match) -> None:
-        if match in self._with_values:
-            return
-        self._with_values.add(match)
-        for key, child in match.children.items():
-            value = self._value_of(child) if type(child) is Match else child
-            if value is ABSENT:
-                value = match.present_children.get(key, ABSENT)
-            if value is not ABSENT:
-                match.values[key] = value
-        if not match.handler.has_identity and match.target is ABSENT:
-            match.target = match.handler.new(match)
-
-    def _value_of(self, match: Match) -> object:
-        match = match.same_as or match
-        if not match.handler.has_identity:
-            self._find_values(match)
-        return match.target
-
-
-def _is_only_the_programs(match: Match) -> bool:
-    """Whether the run had not changed a tensor, and this program builds another shape or maps it from a file."""
-    is_as_built = "is_unchanged" in match.record and match.anchor == match.place
-    return is_as_built and (match.is_edited or (match.replaces is not None and match.replaces.mapping is not None))
-
-
-def _is_a_new_resource(match: Match) -> bool:
-    return match.replaces is not None and match.is_edited and match.replaces.handler.kind in (RESOURCE, FUNCTION)
+def _find_values(match: Match, finished: set[Match]) -> None:
+    """Work out what is to stand under each key, and make a tuple or another immutable target from that."""
+    if match in finished:
+        return
+    finished.add(match)
+    for key, value in match.children.items():
+        if type(value) is Match:
+            child = value.same_as or value
+            if not child.handler.has_identity:
+                _find_values(child, finished)
+            value = child.target
+        if value is ABSENT:
+            value = match.present_children.get(key, ABSENT)
+        if value is not ABSENT:
+            match.values[key] = value
+    if not match.handler.has_identity and match.target is ABSENT:
+        match.target = match.handler.new(match)

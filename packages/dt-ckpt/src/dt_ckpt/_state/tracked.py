@@ -5,15 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Generator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._common.errors import truncated_list
-from .._common.torch_internals import module_versions
-from .._files.format import PRIVATE
 from .._files.save import check_saveable
 from .._files.trees import SCALARS, KeyPath, is_sharded
 from .._files.unread import Unread
@@ -21,40 +19,33 @@ from . import gradients, memory, restore, workers
 from .built import Program
 from .classes import Classes
 from .collect import Collection
-from .constants import is_constant
 from .devices import Devices
 from .direct_reads import plan_reads
+from .entries import check_entries, check_names
 from .handlers import optimizers
+from .handlers.base import Turn, Write
 from .handlers.opaque import is_left_alone, refuse_what_cannot_be_stored
 from .handlers.stateful import optimizers_in
-from .handlers.table import Table
 from .match import Matcher
-from .nodes import Match, Node, Resume, Role, Turn, Write
+from .nodes import Match, Node, Resume, Role
 from .program_digests import Digests, digests_of
 from .program_edits import Edits
 from .request import Request
 from .saved import (
     ABSENT,
     ARRAY,
-    ENUM,
-    FROZEN,
     GENERATOR,
     OPAQUE,
     PER_RANK,
     STATE,
     STATEFUL,
     TENSOR,
-    TUPLE,
     SavedState,
     name_of,
 )
 from .settings import FollowedSettings
 from .steps import StepWatcher
 from .walk import walk
-
-RESERVED = ("step", PRIVATE)
-# Keys of the state dicts of an optimizer, a scheduler and a GradScaler.
-_TELLTALE_KEYS = ({"state", "param_groups"}, {"last_epoch", "base_lrs"}, {"scale", "_growth_tracker"})
 
 
 class Collected(NamedTuple):
@@ -77,7 +68,7 @@ class TrackedState:
     def __init__(self, state: Mapping[str, object], per_rank: Mapping[str, object]) -> None:
         self.sections = {STATE: state, PER_RANK: per_rank}
         for argument, entries in self.sections.items():
-            _check_entries(argument, entries)
+            check_entries(argument, entries)
         self.watcher = StepWatcher()
         weakref.finalize(self, self.watcher.stop)
         self._has_begun = self._is_rollback = False
@@ -124,7 +115,7 @@ class TrackedState:
         if not self._has_begun:
             self._has_begun, self._digests = True, digests_of(self.program, joins_the_run=True)
         for argument, entries in self.sections.items():
-            _check_names(argument, entries)
+            check_names(argument, entries)
         with walk(self.sections, state_of=lambda node: node.handler.state_of(node.value)) as nodes:
             collection = Collection(nodes, self.program, self._keep_settings)
         saved, whole = collection.saved, collection.whole
@@ -228,51 +219,6 @@ def _is_opaque(node: Node) -> bool:
 def _refuse_opaque_values(nodes: dict[KeyPath, Node]) -> None:
     are_attributes = not any(node.handler.is_stored_whole(node) for node in nodes.values())
     refuse_what_cannot_be_stored({path: node.value for path, node in nodes.items()}, can_be_left_alone=are_attributes)
-
-
-def _check_names(argument: str, entries: Mapping[str, object]) -> None:
-    reserved = RESERVED if argument == STATE else ()
-    for name in entries:
-        if not isinstance(name, str) or name in reserved:
-            others = f" other than {truncated_list(reserved)}" if reserved else ""
-            raise ValueError(f"{argument} cannot use the name {name!r}. Use a string{others}.")
-
-
-def _check_entries(argument: str, entries: Mapping[str, object]) -> None:
-    """Refuse entries that a resume could not reach, since the caller may not have kept the mapping."""
-    if not isinstance(entries, Mapping):
-        raise TypeError(
-            f"{argument} must map names to objects, like {{'model': model}}; got a {type(entries).__name__}."
-        )
-    _check_names(argument, entries)
-    for name, value in entries.items():
-        if isinstance(value, Generator):
-            raise TypeError(
-                f"{argument}[{name!r}] is a Python generator, which cannot be saved. For parameters(), pass the "
-                "module itself or dict(module.named_parameters())."
-            )
-        if _is_immutable(value):
-            raise TypeError(
-                f"{argument}[{name!r}] is a {type(value).__name__}, which cannot be restored in place. Put it into a "
-                f"dict that the loop reads it from, such as progress = {{{name!r}: ...}}, and pass that dict."
-            )
-        if isinstance(value, dict) and _is_state_dict(value):
-            raise TypeError(f"{argument}[{name!r}] is the result of state_dict(). Pass the object itself.")
-
-
-def _is_immutable(value: Any) -> bool:
-    """Whether it is, or holds, a constant that only its container could be given another value for."""
-    if is_constant(value):
-        return True
-    handler = Table().for_value(value)
-    if handler.kind in (TUPLE, FROZEN):
-        parts = handler.children(value).values()
-        return not parts or any(map(_is_immutable, parts))
-    return handler.kind == ENUM
-
-
-def _is_state_dict(value: dict[str, object]) -> bool:
-    return module_versions(value) is not None or any(keys <= value.keys() for keys in _TELLTALE_KEYS)
 
 
 def _check_saveable(saved: SavedState) -> None:

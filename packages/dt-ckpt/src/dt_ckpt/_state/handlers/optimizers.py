@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from ..._common.torch_internals import is_optimizers_own
 from ..._files.trees import SCALARS, KeyPath, children, leaves, map_leaves, with_children
 from .. import memory
-from ..nodes import Match, Node, Write
+from ..nodes import Match, Node
 from ..saved import ATTRIBUTES, Record, name_of
+from .base import Write
 from .listings import Listing
 from .objects import attributes_of, checked_changes, set_attributes
 from .stateful import LATEST_HINT, StatefulHandler, groups_kept, state_dict_for

@@ -11,8 +11,9 @@ import types
 import weakref
 from typing import Any
 
-from ..nodes import Built, Handler, Match, Node
+from ..nodes import Built, Match, Node
 from ..saved import ABSENT, RESOURCE, Record
+from .base import Handler
 
 _BASES = (
     *(types.ModuleType, types.CodeType, types.MappingProxyType, weakref.ref, weakref.ProxyType),
