@@ -72,6 +72,50 @@ def test_a_sampler_that_shuffles_its_buckets_in_place(tmp_path, container):
     assert_exact(tmp_path, build)
 
 
+class LeastSeen:
+    """Its dicts begin empty."""
+
+    def __init__(self):
+        self.counts, self.buckets = collections.Counter(), collections.defaultdict(list)
+
+    def __iter__(self):
+        for index in sorted(range(9), key=self.counts.__getitem__)[:4]:
+            self.counts[index] += 1
+            self.buckets[index % 2].append(index)
+            random.shuffle(self.buckets[index % 2])
+            yield list(self.buckets[index % 2])
+
+
+def test_a_sampler_whose_dicts_gain_keys(tmp_path):
+    def build():
+        return {"loader": dt_rand.ResumableLoader(DataLoader(range(9), batch_sampler=LeastSeen()))}, lambda: None
+
+    assert_exact(tmp_path, build)
+
+
+class Reader(IterableDataset):
+    def __init__(self, progress):
+        self.progress, self.cache = progress, []
+
+    def __iter__(self):
+        self.cache[:] = self.cache or [{"text": "a row of the data"} for _ in range(8)]
+        return iter(range(len(self.cache)))
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_replay_leaves_the_loops_own_dict_alone_and_stores_no_samples(tmp_path, seed):
+    for stop in (3, 6):
+        progress = {"step": 0, "losses": []}
+        loader = dt_rand.ResumableLoader(DataLoader(Reader(progress)), seed=seed)
+        with dt_ckpt.Checkpointer(tmp_path, {"progress": progress, "loader": loader}) as ckpt:
+            for step, _ in zip(range(ckpt.resume(), stop), loader, strict=False):
+                progress["step"] += 1
+                progress["losses"].append(0.5)
+                ckpt.save(step + 1)
+    assert progress == {"step": 6, "losses": [0.5] * 6}
+    assert b"a row" not in dt_ckpt.latest(tmp_path).path.read_bytes()
+
+
 class Lessons(Dataset):
     level = 1
 

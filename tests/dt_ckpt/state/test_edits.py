@@ -147,6 +147,46 @@ def test_each_rank_stays_itself_at_another_world_size(ranks, tmp_path):
     assert ranks.run(1, _trainer_on_each_rank, tmp_path) == [(0, True, list(range(6)), 0, 3)]
 
 
+def _draw_on_each_rank(rank, folder):
+    trainer = Trainer(own=torch.Generator().manual_seed(rank), shared=torch.Generator().manual_seed(9))
+    with Checkpointer(folder, {"trainer": trainer}) as ckpt:
+        step = ckpt.resume()
+        drawn = [torch.rand((), generator=each).item() for each in (trainer.own, trainer.shared)]
+        ckpt.save(step + 1)
+    return drawn
+
+
+def test_a_new_rank_keeps_a_generator_that_the_program_seeds_by_rank(ranks, tmp_path):
+    def stream(seed):
+        return torch.rand(2, generator=torch.Generator().manual_seed(seed)).tolist()
+
+    ranks.run(1, _draw_on_each_rank, tmp_path)
+    assert ranks.run(2, _draw_on_each_rank, tmp_path) == [[stream(0)[1], stream(9)[1]], [stream(1)[0], stream(9)[1]]]
+
+
+def test_a_checkpoint_without_digests_names_what_it_restores_and_an_edit_can_be_kept_later(tmp_path, capsys):
+    def start(**options):
+        trainer = Trainer(token="new-secret")
+        with Checkpointer(tmp_path, {"trainer": trainer}) as ckpt:
+            step = ckpt.resume(**options)
+            trainer.step()
+            ckpt.save(step + 1)
+        return trainer.token, trainer.steps, capsys.readouterr().err
+
+    trainer = Trainer(token="")
+    save(tmp_path, {"trainer": trainer}, lambda: vars(trainer).update(token="old-secret", steps=1))
+    content = dt_ckpt.load(path := dt_ckpt.latest(tmp_path).path)
+    content["__dt__"]["version"] = 2
+    del content["__dt__"]["layout"]["digests"]
+    dt_ckpt.save(content, path)
+    token, _, said = start()
+    assert token == "old-secret" and "trainer.token" in said and "keep_settings" in said
+    assert start() == ("old-secret", 3, "")
+    assert start(keep_settings=["trainer.token"])[:2] == ("new-secret", 4)
+    assert start() == ("new-secret", 5, "")
+    assert b"secret" not in dt_ckpt.latest(tmp_path).path.read_bytes()
+
+
 @pytest.mark.parametrize("entry", ["trainer", "model"])
 def test_keys_are_not_stored_mirrored_or_replaced(tmp_path, monkeypatch, entry):
     def build(key):

@@ -68,7 +68,8 @@ class ResumableLoader:
         self._has_own_rank = rank is not None
         data_rank = _rank.rank() if rank is None else whole_number("rank", rank, 0)
         self._source = choose_source(loader, self._seed, data_rank, shared_shuffle)
-        self._attributes = OrderAttributes(loader, leave_out=loader.dataset if can_skip(loader) else None)
+        leave_out = loader.dataset if can_skip(loader) else None
+        self._attributes = OrderAttributes(loader, leave_out, ints_in_dicts=seed is None)
         if skip_rest_of_epoch is not None:
             skip_rest_of_epoch = whole_number("skip_rest_of_epoch", skip_rest_of_epoch, 0)
         self._skip_rest_of_epoch, self._verify = skip_rest_of_epoch, verify

@@ -13,7 +13,7 @@ from .._files.packing import unpacked
 from .._files.unread import Unread
 from .._state import ranks, resizing
 from .._state.entries import RESERVED
-from .._state.handlers.base import Write
+from .._state.nodes import Write
 from .._state.request import Request
 from .._state.rng import Continuation, for_rank
 from .._state.saved import Layout, SavedState
@@ -55,12 +55,13 @@ def plan(loaded: Loaded, tracked: TrackedState, config: Config, request: Request
             alike.sent = resizing.built_the_same(own.saved, tracked.program) if sync.index == 0 else []
         else:
             resized = resizing.Resized([], [])
-            writes = tracked.plan_restore(own.saved, own.unread, request, fresh=[])
+            writes = tracked.plan_restore(own.saved, own.unread, request, fresh=[], is_a_new_rank=False)
     if is_resized:
         with sync.all_or_none(), sync.at_work(), _explaining(loaded):
             patches = [unpacked(patch) for patch in private.get("differences", [None] * len(private["per_rank"]))]
             resized = resizing.resize(own.saved, patches, tracked.program, alike.received[0], request.allow_missing)
-            writes = tracked.plan_restore(own.saved, own.unread, request, resized.kept_fresh)
+            is_a_new_rank = sync.index >= len(private["per_rank"])
+            writes = tracked.plan_restore(own.saved, own.unread, request, resized.kept_fresh, is_a_new_rank)
 
     saved_in, saved_states = private.get("surroundings", {}), private.get("rng")
     if saved_states and is_resized and surroundings.allows_any_world_size(saved_in):

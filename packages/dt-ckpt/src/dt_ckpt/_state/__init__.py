@@ -6,7 +6,7 @@ first ``resume()``. Eight words are enough to follow the code:
 path
     The keys that lead to a value, such as ``("state", "trainer", "model")``.
 handler
-    Knows one kind of value: what it holds, how it is stored, and how it is filled. See ``handlers/base.py``.
+    Knows one kind of value: what it holds, how it is stored, and how it is filled. ``handlers/table.py`` lists them.
 node
     One live value, as ``walk.py`` finds it. Numbers, text and tuples of them need none, so a list of a million
     tuples is a single node.

@@ -8,11 +8,13 @@ from collections.abc import Hashable
 from .._common.errors import truncated_list
 from .._files.trees import KeyPath
 from .built import Program
-from .constants import digest_of_constants
+from .constants import digest_of_constants, is_constant, is_same
 from .nodes import Built, Match
 from .program_digests import Digests, holders, is_one_value
 from .request import Request
-from .saved import is_within, name_of
+from .saved import ABSENT, OBJECT, is_within, name_of
+
+_UNCERTAIN = "?"  # in place of a digest that a checkpoint of format version 2 could not give
 
 
 class Edits:
@@ -25,6 +27,7 @@ class Edits:
         self._dropped: dict[KeyPath, set[str]] = {}  # for a holder, the digests of the keys that it no longer has
         self._restored: dict[KeyPath, list[KeyPath]] = {}  # with the edits that each has undone
         self._restored_whole: set[KeyPath] = set()
+        self._uncertain: set[KeyPath] = set()  # edits or changes of the run's, from a checkpoint without digests
         if self._has_digests and saved != own:
             for path, holder in holders(program.root):
                 self._compare(path, holder)
@@ -38,6 +41,8 @@ class Edits:
         for key in holder.children:
             if before.get(digest_of_constants(key)) != now.get(digest_of_constants(key)):
                 self._edited[(*path, key)] = None
+            if before.get(digest_of_constants(key)) == _UNCERTAIN:
+                self._uncertain.add((*path, key))
         if dropped := before.keys() - now.keys():
             self._dropped[path] = dropped
 
@@ -46,22 +51,32 @@ class Edits:
         name = digest_of_constants(path[:-1])
         return name in self._saved and name in self._own and path not in self._edited
 
+    def is_at(self, path: KeyPath) -> bool:
+        """Whether the digests say that this program builds something else there."""
+        return path in self._edited
+
     def are_at(self, holder: Built | None) -> bool:
         """Whether ``keep`` could find anything among this holder's keys."""
         if holder is None or not self._has_digests:
-            return holder is not None and bool(self._request.keep_settings)
+            return holder is not None and (holder.handler.kind == OBJECT or bool(self._request.keep_settings))
         if not self._edited and not self._dropped:
             return False
         return holder.path in self._paths_to_edits or holder.path in self._dropped
 
-    def keep(self, holder: Built, key: Hashable, *, is_stored_whole: bool, is_replaced: bool) -> bool:
+    def keep(self, holder: Built, key: Hashable, stored: object, *, is_stored_whole: bool, is_replaced: bool) -> bool:
         """Call before a stored value takes the place of a built one. Returns whether the built one is to stay.
 
         If the built one is filled in place, there is another call for each value within it.
         """
         path, dropped = (*holder.path, key), self._dropped.get(holder.path, set())
-        if not self._has_digests:  # nobody can tell what was edited
-            return name_of(path) in self._request.keep_settings
+        if not self._has_digests or path in self._uncertain:
+            if name_of(path) in self._request.keep_settings:
+                return True
+            built = holder.children.get(key, ABSENT)
+            if holder.handler.kind == OBJECT and is_constant(built) and not is_same(built, stored):
+                self._uncertain.add(path)
+                self._restored[path] = [path]
+            return False
         undone = [path] if path in self._edited or digest_of_constants(key) in dropped else []
         if is_stored_whole and is_replaced and path in self._paths_to_edits:
             undone = [edit for edit in self._edited if is_within(edit, path)]
@@ -79,11 +94,13 @@ class Edits:
 
     def line(self) -> str:
         """What was kept and what was restored, by name."""
-        undone = {edit for edits in self._restored.values() for edit in edits}
+        undone = {edit for edits in self._restored.values() for edit in edits} | self._uncertain
         shrunk = [path for path, keys in self._dropped.items() if keys and len(path) > 1]
         kept = list(dict.fromkeys(name_of(path) for path in (*self._edited, *shrunk) if path not in undone))
-        restored = list(map(name_of, self._restored))
+        restored = [name_of(path) for path in self._restored if not self._has_digests or path not in self._uncertain]
         line = "this program builds other values than the checkpoint's run did."
+        if not self._has_digests:
+            line = "this checkpoint is too old to tell an edit of yours from a change that the run has made."
         if kept:
             line += f" Kept as it builds them: {truncated_list(kept)}."
         if restored:
@@ -104,7 +121,10 @@ class Edits:
                 if (is_filled or path == restored) and (holder := self._program.at(path[:-1])) is not None:
                     holder.mark_as_changed(path[-1], with_all_within=is_filled)
                 name, key = digest_of_constants(path[:-1]), digest_of_constants(path[-1])
-                table = json.loads(digests[name]) | {key: json.loads(self._saved[name]).get(key)}
+                if name not in digests:  # it is within a long container
+                    continue
+                before = _UNCERTAIN if path in self._uncertain else json.loads(self._saved[name]).get(key)
+                table = json.loads(digests[name]) | {key: before}
                 digests[name] = json.dumps({key: value for key, value in table.items() if value is not None})
         for match in matches:  # the same for what the run has deleted, and this program lacks
             if (holder := match.baseline) is None:

@@ -14,8 +14,7 @@ from .._files.trees import SCALARS, KeyPath, is_sharded, leaves
 from . import gradients, memory
 from .built import Program
 from .handlers import modules, optimizers
-from .handlers.base import Turn, Write
-from .nodes import Match, Resume
+from .nodes import Match, Resume, Turn, Write
 from .saved import STATEFUL, is_within, name_of
 from .settings import FollowedSettings
 

@@ -22,10 +22,9 @@ from .._common import torch_internals
 from .._common.errors import truncated_list
 from .._files.trees import SCALARS, KeyPath, leaves
 from .built import Program
-from .handlers.base import Write
 from .handlers.optimizers import is_zero
 from .handlers.stateful import is_stateful
-from .nodes import Built, Match, Node, Resume
+from .nodes import Built, Match, Node, Resume, Write
 from .saved import STATEFUL, SavedState, Settings, name_of
 
 _LONGEST_TEXT = 80

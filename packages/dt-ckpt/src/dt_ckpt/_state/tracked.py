@@ -23,11 +23,10 @@ from .devices import Devices
 from .direct_reads import plan_reads
 from .entries import check_entries, check_names
 from .handlers import optimizers
-from .handlers.base import Turn, Write
 from .handlers.opaque import is_left_alone, refuse_what_cannot_be_stored
 from .handlers.stateful import optimizers_in
 from .match import Matcher
-from .nodes import Match, Node, Resume, Role
+from .nodes import Match, Node, Resume, Role, Turn, Write
 from .program_digests import Digests, digests_of
 from .program_edits import Edits
 from .request import Request
@@ -168,7 +167,9 @@ class TrackedState:
 
         return walk(self.sections, state_of)
 
-    def plan_restore(self, saved: SavedState, unread: Unread, request: Request, fresh: list[KeyPath]) -> list[Write]:
+    def plan_restore(
+        self, saved: SavedState, unread: Unread, request: Request, fresh: list[KeyPath], is_a_new_rank: bool
+    ) -> list[Write]:
         """Match and check, which changes nothing. Returns the writes. The paths in ``fresh`` are not restored."""
         program = self.program
         edits = Edits(program, self._digests, saved.layout.digests, request)
@@ -176,6 +177,7 @@ class TrackedState:
             saved=saved,
             request=request,
             is_rollback=self._is_rollback,
+            is_a_new_rank=is_a_new_rank,
             is_evaluator=self.is_evaluator(request),
             is_built_as_before=edits.is_built_as_before,
             kept_fresh=set(fresh),

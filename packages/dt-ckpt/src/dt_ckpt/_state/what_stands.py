@@ -24,6 +24,8 @@ class WhatStands:
         """The checkpoint holds any value there."""
         if match.path in match.resume.kept_fresh or _is_only_the_programs(match):
             return True
+        if match.resume.is_a_new_rank and match.record.get("kind") == GENERATOR and self._edits.is_at(match.anchor):
+            return True  # the program seeds it by rank, so it must not draw what rank 0 does
         return may_be_edited and self._is_a_kept_edit(match)
 
     def against_a_constant(self, match: Match) -> bool:
@@ -53,7 +55,9 @@ class WhatStands:
             return False
         is_whole = "changes_only" not in match.resume.saved.layout.records.get(record.get("alias_of", ()), record)
         is_replaced = match.replaces not in self._claimed
-        return self._edits.keep(holder.baseline, match.place[-1], is_stored_whole=is_whole, is_replaced=is_replaced)
+        return self._edits.keep(
+            holder.baseline, match.place[-1], match.stored, is_stored_whole=is_whole, is_replaced=is_replaced
+        )
 
     def _is_new_state(self, match: Match) -> bool:
         """Whether the program has gained an object here. To drop it would leave it running and never saved."""

@@ -2,7 +2,7 @@
 
 A *slot* is an attribute or a dict's key, and a *sequence* is a list, a deque or an array of ints. Only those that were
 there when the loader was wrapped count, and only those that have changed since are stored. What was built is stored as
-a reference to its first place, so that lists which share their items still do.
+a reference to its first place, so that lists which share their items still do. A dict within a sequence is a sample.
 """
 
 from __future__ import annotations
@@ -12,18 +12,19 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .._parts import attributes_of, find_parts
 
 _LONGEST = 1 << 24  # items; a longer sequence holds data
 _MOST_CONTAINERS = 1 << 20
-_SCALARS = frozenset({int, str, float, bool, type(None)})
+_MOST_KEYS = 1 << 16  # a longer dict holds data
+_SCALARS = frozenset({int, str, bool, type(None)})
 _CONTENT = "[]"  # ends the path of a sequence's items
 
 Values = dict[str, Any]  # by path
@@ -47,27 +48,59 @@ def _is_same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and type(a) in _SCALARS and a == b)
 
 
-class OrderAttributes:
-    """The slots and sequences of an object and of its parts."""
+class _AddedItems:
+    """The counts and containers that a dict has gained, as a sequence of pairs."""
 
-    def __init__(self, root: object, leave_out: object) -> None:
+    def __init__(self, mapping: dict[Any, Any], with_ints: bool) -> None:
+        self._mapping, self._built_keys, self._with_ints = mapping, set(mapping), with_ints
+
+    def __iter__(self) -> Iterator[tuple[object, object]]:
+        items = [(key, value) for key, value in dict.items(self._mapping) if key not in self._built_keys]
+        return (item for item in items if _is_container(item[1]) or (self._with_ints and type(item[1]) is int))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def clear(self) -> None:
+        for key, _ in self:
+            del self._mapping[key]
+
+    def extend(self, items: Iterable[tuple[object, object]]) -> None:
+        for key, value in items:
+            self._mapping[key] = value
+
+
+class OrderAttributes:
+    """The slots and sequences of an object and of its parts.
+
+    Only a sampler's or a stream's dicts are followed, and the ints in them only with ``ints_in_dicts``. A dict may be
+    the loop's own, which a replay must not rewind.
+    """
+
+    def __init__(self, root: object, leave_out: object, *, ints_in_dicts: bool) -> None:
         self._slots: dict[str, tuple[dict[Any, Any], object]] = {}
         self._sequences: dict[str, Any] = {}
         self._built: dict[str, Any] = {}  # each slot's value, and a copy of each sequence
+        self._ints_in_dicts = ints_in_dicts
+        containers = []
         for path, part in find_parts(root, "", leave_out=leave_out).items():
             if part.is_attribute and attributes_of(part.value) is getattr(part.value, "__dict__", None):
                 is_a_sampler = isinstance(part.value, Iterable) and not isinstance(part.value, Dataset | DataLoader)
-                self._add_slots(path, vars(part.value), with_none=is_a_sampler)  # it may fill those at its first use
-        containers, seen = list(self._built.items()), {id(leave_out), id(getattr(leave_out, "__dict__", None))}
+                is_iterated = is_a_sampler or isinstance(part.value, IterableDataset)
+                kinds = (int, type(None)) if is_a_sampler else (int,)  # it may fill a None at its first use
+                slots = self._add_slots(path, vars(part.value), kinds)
+                containers += [(at, value) for at, value in slots if is_iterated or not isinstance(value, dict)]
+        seen = {id(leave_out), id(getattr(leave_out, "__dict__", None))}
         for path, value in containers:  # it grows
             if _is_container(value) and id(value) not in seen and len(seen) < _MOST_CONTAINERS:
                 seen.add(id(value))
                 containers += self._add_container(path, value)
 
-    def _add_slots(self, path: str, own: dict[Any, Any], *, with_none: bool = False) -> list[tuple[str, object]]:
+    def _add_slots(self, path: str, own: dict[Any, Any], kinds: tuple[type, ...]) -> list[tuple[str, object]]:
+        """Those that hold a container, or a value of one of these types."""
         added = []
         for key, value in dict.items(own):
-            if type(value) is int or _is_container(value) or (with_none and value is None):
+            if type(value) in kinds or _is_container(value):
                 self._slots[f"{path}.{key}"], self._built[f"{path}.{key}"] = (own, key), value
                 added.append((f"{path}.{key}", value))
         return added
@@ -75,13 +108,16 @@ class OrderAttributes:
     def _add_container(self, path: str, value: Any) -> list[tuple[str, object]]:
         """Returns what it holds that may be a container too."""
         if isinstance(value, dict):
-            return self._add_slots(path, value) if len(value) <= _MOST_CONTAINERS else []
+            if len(value) > _MOST_KEYS:
+                return []
+            self._sequences[path + _CONTENT], self._built[path + _CONTENT] = _AddedItems(value, self._ints_in_dicts), []
+            return self._add_slots(path, value, (int,) if self._ints_in_dicts else ())
         if not isinstance(value, tuple):
             self._sequences[path + _CONTENT] = value
             self._built[path + _CONTENT] = np.asarray(value).copy() if _is_array(value) else list(value)
-        if _is_array(value) or set(map(type, value)) <= _SCALARS:
+        if _is_array(value) or set(map(type, value)) <= _SCALARS | {float, dict}:
             return []
-        return [(f"{path}.{index}", item) for index, item in enumerate(value) if _is_container(item)]
+        return [(f"{path}.{index}", item) for index, item in enumerate(value) if not isinstance(item, dict)]
 
     @functools.cached_property
     def _places(self) -> dict[int, list[Any]]:
@@ -162,7 +198,12 @@ class OrderAttributes:
             return list(sequence.tolist())
         if len(sequence) > _LONGEST:
             raise TypeError
-        return list(sequence) if set(map(type, sequence)) <= _SCALARS else list(map(self._encode, sequence))
+        if set(map(type, sequence)) <= _SCALARS:
+            return list(sequence)
+        is_an_item_of_a_dict = type(sequence) is tuple
+        if not is_an_item_of_a_dict and any(type(item) is dict and id(item) not in self._places for item in sequence):
+            raise TypeError
+        return list(map(self._encode, sequence))
 
     def _decode(self, value: Any) -> Any:
         if type(value) is not dict:

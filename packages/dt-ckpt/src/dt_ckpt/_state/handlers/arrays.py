@@ -15,9 +15,8 @@ from ..._files.trees import dotted, is_sharded
 from ..._files.weights import tensor_misfit
 from .. import memory
 from ..digests import digest_tree
-from ..nodes import WHOLE, Built, Match, Node, Role
+from ..nodes import WHOLE, Built, Handler, Match, Node, Role, Write, refuse_to_roll_back
 from ..saved import ABSENT, ARRAY, ATTRIBUTES, TENSOR, Record
-from .base import Handler, Write, refuse_to_roll_back
 from .listings import Listing
 from .opaque import OPAQUE_VALUES
 

@@ -11,9 +11,8 @@ from typing import Any
 from ..._files.trees import DICTS, are_all, with_children
 from ..classes import class_name
 from ..constants import are_constants, are_same, digest_of_constants, is_constant
-from ..nodes import Built, Match, Node, Role
+from ..nodes import Built, Handler, Match, Node, Role, Turn, Write
 from ..saved import ABSENT, ATTRIBUTES, DICT, LIST, PAIRS, SET, Record
-from .base import Handler, Turn, Write
 from .listings import Listing, changes_to
 from .objects import attributes_of, checked_changes, set_attributes, stored_mapping
 

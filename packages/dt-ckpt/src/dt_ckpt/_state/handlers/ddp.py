@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..._common import buckets, torch_internals
 from ..._common.rank import live_distributed
+from ..nodes import Turn, Write
 from ..saved import DdpState
-from .base import Turn, Write
 
 
 class _FirstBackward:

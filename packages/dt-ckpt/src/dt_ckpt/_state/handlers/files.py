@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..digests import digest
-from ..nodes import Built, Match, Node
+from ..nodes import Built, Handler, Match, Node, Write
 from ..saved import ABSENT, FILE, Record
-from .base import Handler, Write
 from .opaque import OPAQUE_VALUES
 from .resources import RESOURCES
 

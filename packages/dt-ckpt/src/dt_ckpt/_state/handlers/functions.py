@@ -18,9 +18,8 @@ from torch.utils.data import DataLoader
 from ..._files.trees import SCALARS, children, values_of
 from ..constants import digest_of_constants, is_constant
 from ..digests import digest
-from ..nodes import Built, Match, Node, Role
+from ..nodes import Built, Handler, Match, Node, Role, Write
 from ..saved import ABSENT, ATTRIBUTES, FUNCTION, Record, name_of
-from .base import Handler, Write
 from .generators import GeneratorHandler, get_state, set_state
 from .objects import attributes_of
 from .resources import RESOURCES

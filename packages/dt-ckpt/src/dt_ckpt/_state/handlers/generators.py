@@ -12,9 +12,8 @@ import numpy as np
 import torch
 
 from ..._files.trees import map_leaves
-from ..nodes import WHOLE, Built, Match, Node, Role
+from ..nodes import WHOLE, Built, Handler, Match, Node, Role, Write, refuse_to_roll_back
 from ..saved import ABSENT, GENERATOR, Record
-from .base import Handler, Write, refuse_to_roll_back
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 

@@ -9,9 +9,8 @@ from typing import Any
 
 from ..classes import class_name
 from ..constants import are_same
-from ..nodes import Built, Match, Node
+from ..nodes import Built, Handler, Match, Node, Write
 from ..saved import ABSENT, ENUM, FROZEN, TUPLE, Record
-from .base import Handler, Write
 from .objects import ObjectHandler, attributes_of, checked_changes, is_plain_class, set_attributes
 
 

@@ -6,9 +6,8 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-from ..nodes import Built, Match, Node, Role
+from ..nodes import Built, Handler, Match, Node, Role, Write
 from ..saved import ABSENT
-from .base import Handler, Write
 
 
 class Listing(dict[Any, object]):

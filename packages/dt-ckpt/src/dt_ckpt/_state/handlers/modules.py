@@ -14,12 +14,11 @@ from ..._common.torch_internals import own_buffers, own_parameters
 from ..._files.weights import bare_key, plan_load, renamed
 from ..constants import is_constant
 from ..devices import device_of
-from ..nodes import Built, Match, Node, Role
+from ..nodes import Built, Match, Node, Role, Write
 from ..request import names_within
 from ..saved import ABSENT, ATTRIBUTES, TENSOR, ModuleChanges, Record, name_of
 from . import ddp
 from .arrays import describe_array, is_on_a_file
-from .base import Write
 from .functions import FUNCTIONS
 from .layers import Layers, assign, attributes_of_layers, layers_of, split, tensors_of
 from .objects import checked_changes

@@ -17,9 +17,8 @@ from torch.utils.data import Dataset
 
 from ..._files.trees import DICTS, NAMESPACES
 from ..classes import class_name
-from ..nodes import Built, Match, Node, Role
+from ..nodes import Built, Handler, Match, Node, Role, Write
 from ..saved import ABSENT, DICT, FROZEN, OBJECT, STATEFUL, Record, is_entry, name_of
-from .base import Handler, Write
 from .listings import changes_to
 
 _POINTER_BYTES = struct.calcsize("P")

@@ -15,9 +15,8 @@ from ..._common.errors import truncated_list
 from ..._files.save import try_saving
 from ..._files.trees import KeyPath
 from ..digests import digest
-from ..nodes import Built, Match, Node, Role
+from ..nodes import Built, Handler, Match, Node, Role, Write, refuse_to_roll_back
 from ..saved import OPAQUE, Record, name_of
-from .base import Handler, Write, refuse_to_roll_back
 from .objects import OTHER_PROCESSES
 
 _IMMUTABLE = ("pyarrow.",)  # they are compared by identity, since a table may be larger than the memory

@@ -14,9 +14,8 @@ from torch.optim import Optimizer
 from ..._common.torch_internals import is_optimizers_own
 from ..._files.trees import SCALARS, KeyPath, children, leaves, map_leaves, with_children
 from .. import memory
-from ..nodes import Match, Node
+from ..nodes import Match, Node, Write
 from ..saved import ATTRIBUTES, Record, name_of
-from .base import Write
 from .listings import Listing
 from .objects import attributes_of, checked_changes, set_attributes
 from .stateful import LATEST_HINT, StatefulHandler, groups_kept, state_dict_for

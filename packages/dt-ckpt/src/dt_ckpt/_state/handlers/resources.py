@@ -11,9 +11,8 @@ import types
 import weakref
 from typing import Any
 
-from ..nodes import Built, Match, Node
+from ..nodes import Built, Handler, Match, Node
 from ..saved import ABSENT, RESOURCE, Record
-from .base import Handler
 
 _BASES = (
     *(types.ModuleType, types.CodeType, types.MappingProxyType, weakref.ref, weakref.ProxyType),

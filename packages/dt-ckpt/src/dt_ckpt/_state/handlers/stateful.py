@@ -14,9 +14,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..._files.trees import children, values_of, with_children
 from ..classes import class_name, display_name
-from ..nodes import Built, Match, Node, Role
+from ..nodes import Built, Handler, Match, Node, Role, Write
 from ..saved import ABSENT, STATEFUL, Record, is_entry
-from .base import Handler, Write
 from .functions import describe_function, without_values
 from .objects import attributes_of, has_state_dict, is_plain_class
 

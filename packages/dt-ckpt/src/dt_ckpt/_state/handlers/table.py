@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ..nodes import Handler
 from ..saved import FUNCTION, RESOURCE, STATEFUL
 from .arrays import ArrayHandler, TensorHandler
-from .base import Handler
 from .containers import PAIRS_HANDLER, DictHandler, ListHandler, SetHandler
 from .files import FileHandler
 from .functions import FUNCTIONS
