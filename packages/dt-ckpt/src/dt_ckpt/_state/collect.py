@@ -104,7 +104,8 @@ class Collection:
             return self._stored[node]
         self._stored[node] = None  # for an alias within it
         refuse_if_too_deep(node)
-        layout, record, anchor = self.saved.layout, Record(), _anchor_of(node)
+        layout, record = self.saved.layout, Record()
+        anchor = () if node.baseline is None else _anchor_of(node)
         if node.role is Role.WEIGHT:
             record["kind"] = TENSOR
         if node.origin is not None:
