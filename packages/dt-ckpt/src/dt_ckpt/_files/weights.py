@@ -17,13 +17,14 @@ from .trees import is_sharded
 
 _AVERAGED_COUNT = "n_averaged"  # which an AveragedModel has beside its "module"
 _WRAPPER_PARTS = {"module", torch_internals.COMPILED_CHILD, *torch_internals.HIDDEN_CHILDREN}
+_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 
 
 def _wrapped_child(module: nn.Module | None) -> str | None:
     """If ``module`` is a wrapper, the name of the child that it wraps."""
     module = torch_internals.unhidden(module)
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if isinstance(module, _DATA_PARALLEL):
         return "module"
     if torch_internals.is_compiled(module):
         return torch_internals.COMPILED_CHILD

@@ -46,13 +46,14 @@ class Collection:
                 and is_left_alone(node.path, keep_settings)
             ):
                 node.handler = RESOURCES
-            elif node.mapping not in mapped and _is_data_that_the_run_has_opened(node):
+            elif _is_data_that_the_run_has_opened(node) and node.mapping not in mapped:
                 node.handler = FUNCTIONS
         for node in nodes:
             node.is_changed = node.first is None and self._has_changed_itself(node)
         _mark_holders_as_changed(nodes)
         for section, node in nodes[0].children.items():
-            self.saved.entries(section).update(self._store_children(node, (section,), (section,), is_whole=True))
+            path = (section,)
+            self.saved.entries(section).update(self._store_children(node, path, path, is_whole=True))
 
     # 1. Comparing
 
@@ -60,14 +61,15 @@ class Collection:
         handler, baseline = node.handler, node.baseline
         if handler.kind == RESOURCE:
             return False
-        if baseline is None:
+        if baseline is None or (node.role is Role.WEIGHT and not baseline.is_data):
             return True
         if baseline.handler is not handler or baseline.has_changed or handler.has_changed(node, baseline):
             self._has_new_content.add(node)
         self._compare_children(node, baseline)
         is_new = node.has_identity and node.origin is None
-        differences = self._has_new_content, self._changed_keys, self._removed_keys, self._reordered
-        return is_new or any(node in each for each in differences) or handler.is_stored_whole(node)
+        has_other_keys = node in self._removed_keys or node in self._reordered
+        has_other_values = node in self._has_new_content or node in self._changed_keys
+        return is_new or has_other_keys or has_other_values or handler.is_stored_whole(node)
 
     def _compare_children(self, node: Node, baseline: Built) -> None:
         before = baseline.children
@@ -98,14 +100,14 @@ class Collection:
 
     # 2. Storing
 
-    def _store(self, node: Node, path: KeyPath) -> Any:
-        """The stored form of a node. Its record is added to the layout."""
+    def _store(self, node: Node, path: KeyPath, place: KeyPath) -> Any:
+        """The stored form of a node. Its record is added to the layout. ``place`` is as in ``Match``."""
         if node in self._stored:
             return self._stored[node]
         self._stored[node] = None  # for an alias within it
         refuse_if_too_deep(node)
         layout, record = self.saved.layout, Record()
-        anchor = () if node.baseline is None else _anchor_of(node)
+        anchor = place if node.origin is None or node.is_in_place else node.origin.path
         if node.role is Role.WEIGHT:
             record["kind"] = TENSOR
         if node.origin is not None:
@@ -140,7 +142,8 @@ class Collection:
             elif key == ATTRIBUTES:
                 self._store_attributes(child, (*path, key), (*anchor, key))
             elif is_whole or key in changed or child.is_changed:
-                stored[key] = self._store(child, (*path, key))
+                inner = (*path, key)  # one tuple for both where possible, which pickle then stores once
+                stored[key] = self._store(child, inner, inner if anchor is path else (*anchor, key))
         before = {} if node.baseline is None else node.baseline.children
         for key in before if is_whole and node.handler.kind != STATEFUL else before.keys() & stored.keys():
             if isinstance(built := before[key], Built):
@@ -161,7 +164,7 @@ class Collection:
             return None
         if isinstance(first.value, Tensor):
             return first.value
-        return self._store(first, first.path) if first.handler.kind == STATEFUL else None
+        return self._store(first, first.path, _anchor_of(first)) if first.handler.kind == STATEFUL else None
 
 
 def _find_baseline(node: Node, program: Program) -> None:
@@ -187,9 +190,9 @@ def _find_baseline(node: Node, program: Program) -> None:
 
 def _is_data_that_the_run_has_opened(node: Node) -> bool:
     """Like a function, it is for the program to make again."""
-    if node.mapping is None or node.mapping.is_copy_on_write or node.role is Role.WEIGHT:
+    if node.role is Role.WEIGHT or (mapping := node.mapping) is None or mapping.is_copy_on_write:
         return False
-    return node.role is Role.DATA or not node.mapping.is_writable
+    return node.role is Role.DATA or not mapping.is_writable
 
 
 def _is_resource(built: object) -> bool:

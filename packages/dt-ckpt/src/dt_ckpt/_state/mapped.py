@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .memory import has_own_address, lowest_address
+from .memory import Array, has_own_address, lowest_address
 
 _MAPS = Path("/proc/self/maps")
 
@@ -48,7 +48,7 @@ class FileMappings:
 
     def under(self, array: object) -> FileMapping | None:
         """The mapping of a file that holds this value. None for any other memory, shared memory included."""
-        if not isinstance(array, Tensor | np.ndarray) or _owns_its_memory(array):
+        if not isinstance(array, Array) or _owns_its_memory(array):
             return None
         if not _MAPS.exists():  # on other systems than Linux, only NumPy's own mappings are known
             return _as_numpy_tells(array)

@@ -33,7 +33,7 @@ class _Span(NamedTuple):
 
 def has_own_address(tensor: Tensor) -> bool:
     """Whether it is an ordinary tensor, whose elements lie in memory as its strides say."""
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     return is_plain and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
@@ -52,17 +52,16 @@ def _address(array: Array) -> int:
     return address
 
 
-def _is_contiguous(array: Array) -> bool:
-    return array.flags.c_contiguous if isinstance(array, np.ndarray) else array.is_contiguous()
-
-
 def _span(array: Array, order: int) -> _Span | None:
-    if isinstance(array, Tensor) and not has_own_address(array):
+    if isinstance(array, np.ndarray):
+        device, start, is_contiguous = -1, _address(array), array.flags.c_contiguous
+    elif has_own_address(array):
+        device, start, is_contiguous = array.get_device(), array.data_ptr(), array.is_contiguous()
+    else:
         return None
     if not (size := array.nbytes):
         return None
-    device, start = array.get_device() if isinstance(array, Tensor) else -1, _address(array)
-    if _is_contiguous(array):
+    if is_contiguous:
         return _Span(device, start, -(start + size), order)
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, _strides(array), strict=True)]
     below, above = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)

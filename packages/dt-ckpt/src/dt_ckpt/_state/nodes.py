@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .._files.trees import KeyPath
 from .classes import Classes, display_name
 from .devices import Devices
-from .mapped import FileMapping
+from .mapped import FileMapping, FileMappings
 from .request import Request
 from .saved import ABSENT, STATEFUL, Record, SavedState, name_of
 from .steps import StepWatcher
@@ -42,10 +42,10 @@ class Node:
     handler: Handler
     role: Role
     depth: int
+    mappings: FileMappings
     children: dict[Any, Any] = dataclasses.field(default_factory=dict)  # nodes and constants
     first: Node | None = None  # the node at which the walk has met the same object before
     state: Any = None  # its state dict, if it has one
-    mapping: FileMapping | None = None
     # What a save finds as it compares.
     replaces: Built | None = None  # what was built under this key
     origin: Built | None = None  # this very object, if it was built
@@ -56,6 +56,11 @@ class Node:
     def path(self) -> KeyPath:
         """The keys that lead to it."""
         return _path_of(self)
+
+    @property
+    def mapping(self) -> FileMapping | None:
+        """The file that an array lies in."""
+        return self.mappings.under(self.value)
 
     @property
     def has_identity(self) -> bool:

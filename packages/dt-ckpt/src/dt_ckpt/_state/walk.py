@@ -30,7 +30,7 @@ def walk(sections: Sections, state_of: Callable[[Node], object]) -> Iterator[lis
     nodes: list[Node] = []
     firsts: dict[int, Node] = {}
     root = Listing({section: Listing(entries) for section, entries in sections.items()})
-    listed = [Node(None, None, root, LISTINGS, Role.LISTED, depth=0)]
+    listed = [Node(None, None, root, LISTINGS, Role.LISTED, depth=0, mappings=mappings)]
     attributes: collections.deque[Node] = collections.deque()
     functions: collections.deque[Node] = collections.deque()
     while listed or attributes or functions:
@@ -39,7 +39,7 @@ def walk(sections: Sections, state_of: Callable[[Node], object]) -> Iterator[lis
         if node.has_identity and firsts.setdefault(id(node.value), node) is not node:
             node.first = firsts[id(node.value)]
             continue
-        node.state, node.mapping = state_of(node), mappings.under(node.value)
+        node.state = state_of(node)
         next_listed = []
         for role, values in node.handler.parts(node):
             if node.handler.kind == FUNCTION:
@@ -51,7 +51,7 @@ def walk(sections: Sections, state_of: Callable[[Node], object]) -> Iterator[lis
                 if is_constant(value):
                     continue
                 handler = table.for_value(value, is_listed=role is Role.LISTED, is_entry=node.depth == 1)
-                child = node.children[key] = Node(node, key, value, handler, role, node.depth + 1)
+                child = node.children[key] = Node(node, key, value, handler, role, node.depth + 1, mappings)
                 if handler.kind == FUNCTION:
                     functions.append(child)
                 elif role in WHOLE:

@@ -50,13 +50,13 @@ class _ArrayHandler(Handler):
         return describe_array(value)
 
     def remember(self, node: Node, built: Built) -> None:
-        built.mapping = node.mapping
+        built.mapping = mapping = node.mapping
         if node.role is Role.WEIGHT or isinstance(node.value, nn.Parameter):
             built.is_data = is_on_a_file(built)
         else:
-            built.is_data = node.role is Role.DATA or node.mapping is not None
+            built.is_data = node.role is Role.DATA or mapping is not None
         is_compared = built.is_data or (node.role not in WHOLE and not isinstance(node.value, nn.Parameter))
-        if is_compared and (node.mapping is None or node.mapping.is_writable):
+        if is_compared and (mapping is None or mapping.is_writable):
             built.content = _checksum(node.value)
 
     def has_changed(self, node: Node, baseline: Built) -> bool:
@@ -74,7 +74,7 @@ class _ArrayHandler(Handler):
     def store(self, node: Node, children: dict[Any, Any], record: Record) -> Any:
         if node.origin is not None and node.origin.content is not None and not node.origin.has_changed:
             record["is_unchanged"] = True
-        if node.mapping is not None and node.mapping.is_shared and node.mapping.is_writable:
+        if (mapping := node.mapping) is not None and mapping.is_shared and mapping.is_writable:
             record["is_mapped"] = True
         return node.value
 
