@@ -21,6 +21,7 @@ from .trees import SCALARS, KeyPath, children, dotted, holds_only, is_sharded, i
 
 _WRITE_BACK_BYTES = 8 << 20
 _LARGE_TENSOR_BYTES = 128 << 10
+_FEW = 4  # values, for which a loop is quicker
 _INT_BITS = 2000  # from 256 bytes up, an int takes an opcode that torch's unpickler lacks
 
 
@@ -99,6 +100,8 @@ def _is_plainly_safe(value: object) -> bool:
 
 def _are_safe_scalars(values: Collection[Any]) -> bool:
     """``_is_plainly_safe`` for the values of a long container, and for those in its tuples, without a Python loop."""
+    if len(values) <= _FEW and all(map(_is_plainly_safe, values)):
+        return True
     kinds = set(map(type, values))
     if not kinds - {tuple} <= SCALARS:
         return False

@@ -33,6 +33,8 @@ def _wrapped_child(module: nn.Module | None) -> str | None:
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     """If ``module`` is a wrapper, the module inside it."""
+    if not torch_internals.own_children(module):
+        return None
     if (inner := torch_internals.unhidden(module)) is not module:
         return inner
     name = _wrapped_child(module)

@@ -230,7 +230,8 @@ def write_and_commit(run: Run, job: Job, sync: Sync, loop_sync: Sync) -> None:
 def _write_file(job: Job) -> dict[str, Any]:
     content = _assemble(job)
     with synced_file(job.temporary) as file:
-        dump(content, file, fast_crcs=has_large_tensors(content))
+        values = content | {PRIVATE: content[PRIVATE] | {"layout": None}}  # which holds no tensor, and is slow to walk
+        dump(content, file, fast_crcs=has_large_tensors(values))
     return content
 
 

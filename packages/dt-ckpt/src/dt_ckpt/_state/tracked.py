@@ -128,7 +128,7 @@ class TrackedState:
         return Collected(
             saved=saved,
             is_sharded=any(is_sharded(node.value) for path, node in arrays.items() if path[0] == STATE),
-            parameters=[path for path, each in tensors.items() if each.requires_grad or type(each) is nn.Parameter],
+            parameters=[path for path, each in tensors.items() if type(each) is nn.Parameter or each.requires_grad],
             partitioned=[
                 path for path, node in stateful.items() if path[0] == STATE and optimizers.is_zero(node.value)
             ],

@@ -159,7 +159,7 @@ def needs_a_match(weight: object, built: Built | None) -> bool:
     """Whether a weight is on a file, or is not the one that was built. A new parameter of the same shape will do."""
     if built is None or not isinstance(weight, Tensor) or built.description.endswith("lazy"):
         return False
-    is_another_buffer = not isinstance(weight, nn.Parameter) and weight is not built.value
+    is_another_buffer = weight is not built.value and not isinstance(weight, nn.Parameter)
     return is_another_buffer or is_on_a_file(built) or describe_array(weight) != built.description
 
 
