@@ -277,6 +277,11 @@ def test_a_container_of_per_rank_that_the_run_has_also_put_into_state(tmp_path):
     _check(tmp_path, 3094, background=False, sharded=False)
 
 
+@pytest.mark.parametrize("seed", [3207, 4132])
+def test_a_new_value_in_place_of_an_alias_is_no_edit(tmp_path, seed):
+    _check(tmp_path, seed, background=False, sharded=False)
+
+
 @pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])
 @pytest.mark.parametrize("sharded", [False, True], ids=["file", "sharded"])
 @pytest.mark.parametrize(

@@ -191,10 +191,13 @@ class Match:
     @property
     def is_edited(self) -> bool:
         """Whether this program has built another type or shape under this key than the checkpoint's program did."""
-        if (self.replaces and self.replaces.description) == self.resume.saved.layout.built.get(self.place):
+        before, holder = self.resume.saved.layout.built.get(self.place), self.holder and self.holder.baseline
+        if (self.replaces and self.replaces.description) == before:
             return False
-        has_a_digest = self.replaces is not None and self.replaces.handler.kind != STATEFUL
-        return not (has_a_digest and self.resume.is_built_as_before(self.place))
+        if holder is None or self.replaces is None or (before is not None and self.replaces.handler.kind == STATEFUL):
+            return True
+        # The digests know more than the descriptions, which a save records only where it has a baseline.
+        return not self.resume.is_built_as_before((*holder.path, self.place[-1]))
 
     @property
     def present(self) -> Any:
