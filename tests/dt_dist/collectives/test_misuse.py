@@ -1,10 +1,12 @@
 """Every misuse ends in time, with a message on the other ranks that names the culprit."""
 
+import datetime
 import os
 import re
 import signal
 import socket
 import threading
+import types
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from torch import zeros
 
 import dt_dist
 from dt_dist import RankError, TensorMismatchError
+from dt_dist._sync.store import Connection
 
 
 class Mismatch(NamedTuple):
@@ -184,6 +187,24 @@ def test_a_killed_rank_is_named_long_before_the_timeout(ranks, how, survivors, m
     outcomes = ranks.outcomes(3, _killed, how, group_timeout=1800)
     for rank in survivors:
         assert re.search(message, outcomes[rank].error), outcomes[rank].error
+
+
+def _lose_the_server_while_connecting(rank):
+    servers = [dist.TCPStore("127.0.0.1", 0, is_master=True)]
+    client = dist.TCPStore("127.0.0.1", servers[0].port, timeout=datetime.timedelta(minutes=30))
+
+    def clone():
+        servers.clear()
+        return client.clone()
+
+    connection = Connection(types.SimpleNamespace(check=client.check, clone=clone), blocking=True)
+    with pytest.raises(dist.DistError):
+        connection.for_a_thread()
+
+
+@pytest.mark.skipif(not hasattr(dist.TCPStore, "clone"), reason="this torch has one connection per process")
+def test_a_server_that_dies_while_a_rank_opens_another_connection(ranks):
+    ranks.run(1, _lose_the_server_while_connecting, deadline=30)
 
 
 def _skip_for_good(rank):

@@ -82,9 +82,15 @@ class Connection:
         return Connection(store, blocking=self._blocking, outlives_ranks=self.outlives_ranks, server=server)
 
     def _clone(self) -> Store:
-        self.store.check(["dt"])  # raises at once if the server is gone, where connecting would try until the timeout
-        other: Store = self.store.clone()  # type: ignore[attr-defined]
-        return other
+        """If the server is gone, torch tries to connect until its timeout. A request on this connection raises."""
+        self.store.check(["dt"])
+        connect = getattr(self.store, "untimed", self.store).clone  # type: ignore[union-attr]
+        request = Request(connect)
+        if not request.start():
+            return cast("Store", connect())
+        while not request.wait(1):
+            self.store.check(["dt"])
+        return cast("Store", request.result())
 
     @contextlib.contextmanager
     def _spare(self) -> Iterator[Store]:
