@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from dt_ckpt import Checkpointer
 
-from ...ranks import device
+from ...ranks import device, needs_fsdp
 from .test_as_they_are import assert_exact, descend
 from .test_edits import Trainer
 from .test_kinds import resume, save
@@ -299,4 +299,5 @@ def _evaluate_the_trainable_weights(rank, folder):
 
 
 def test_fsdp_forgets_the_weights_that_it_has_gathered(ranks, tmp_path):
+    needs_fsdp(ranks)
     ranks.run(ranks.fit(2), _evaluate_the_trainable_weights, tmp_path)
