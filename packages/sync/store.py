@@ -84,7 +84,7 @@ class Connection:
     def _clone(self) -> Store:
         """If the server is gone, torch tries to connect until its timeout. A request on this connection raises."""
         self.store.check(["dt"])
-        connect = getattr(self.store, "untimed", self.store).clone  # type: ignore[union-attr]
+        connect = self.store.clone  # type: ignore[attr-defined]
         request = Request(connect)
         if not request.start():
             return cast("Store", connect())
