@@ -145,7 +145,9 @@ class Collection:
                 inner = (*path, key)  # one tuple for both where possible, which pickle then stores once
                 stored[key] = self._store(child, inner, inner if anchor is path else (*anchor, key))
         before = {} if node.baseline is None else node.baseline.children
-        for key in before if is_whole and node.handler.kind != STATEFUL else before.keys() & stored.keys():
+        replaces_all = is_whole and node.handler.kind != STATEFUL
+        replaced_keys = before.keys() if replaces_all else before.keys() & stored.keys()
+        for key in replaced_keys:
             if isinstance(built := before[key], Built):
                 self.saved.layout.built[(*anchor, key)] = built.description
         return stored

@@ -103,7 +103,7 @@ class Matcher:
             elif name not in entries and match.replaces is None and (match.is_edited or self._request.is_read_only):
                 self._request.refuse_unless_unexpected_is_allowed(match.path)
             else:
-                holder.children[name] = self._match_child(holder, name, stored[name], self._edits.are_at(built))
+                holder.children[name] = self._match_child(holder, name, stored[name], self._edits.may_be_within(built))
         if missing:
             present = truncated_list([repr(name) for name in stored]) or "none"
             raise ValueError(
@@ -215,7 +215,7 @@ class Matcher:
             match.plain_items = match.baseline.content if only_changes and match.baseline else match.stored
         stored = {} if match.plain_items is not None else self._saved_children(match)
         removed = match.record.get("removed", ())
-        may_be_edited = self._edits.are_at(match.baseline)
+        may_be_edited = self._edits.may_be_within(match.baseline)
         if only_changes:
             order = [key for key in match.record.get("order", ()) if key in before or key in stored]
             match.children = dict.fromkeys(key for key in (*order, *before) if key not in removed)

@@ -78,11 +78,11 @@ def _digest_of(child: object) -> str:
 
 def _owners(holder: Built | None, path: KeyPath) -> Iterator[tuple[object, KeyPath]]:
     """The objects around a holder, the innermost first, each with the path from there."""
-    for depth in range(len(path), 0, -1):
-        if holder is not None:
-            if holder.handler.kind in (OBJECT, STATEFUL) and isinstance(holder.reference, weakref.ref):
-                yield holder.value, path[depth:]
-            holder = holder.holder
+    depth = len(path)
+    while holder is not None:
+        if holder.handler.kind in (OBJECT, STATEFUL) and isinstance(holder.reference, weakref.ref):
+            yield holder.value, path[depth:]
+        holder, depth = holder.holder, depth - 1
 
 
 def _mark_differences(holder: Built, table: Table, first: Table) -> None:

@@ -39,9 +39,10 @@ class Edits:
             return
         before, now = json.loads(self._saved[name]), json.loads(self._own[name])
         for key in holder.children:
-            if before.get(digest_of_constants(key)) != now.get(digest_of_constants(key)):
+            stored_key = digest_of_constants(key)
+            if before.get(stored_key) != now.get(stored_key):
                 self._edited[(*path, key)] = None
-            if before.get(digest_of_constants(key)) == _UNCERTAIN:
+            if before.get(stored_key) == _UNCERTAIN:
                 self._uncertain.add((*path, key))
         if dropped := before.keys() - now.keys():
             self._dropped[path] = dropped
@@ -51,14 +52,16 @@ class Edits:
         name = digest_of_constants(path[:-1])
         return name in self._saved and name in self._own and path not in self._edited
 
-    def is_at(self, path: KeyPath) -> bool:
+    def is_edited(self, path: KeyPath) -> bool:
         """Whether the digests say that this program builds something else there."""
         return path in self._edited
 
-    def are_at(self, holder: Built | None) -> bool:
+    def may_be_within(self, holder: Built | None) -> bool:
         """Whether ``keep`` could find anything among this holder's keys."""
-        if holder is None or not self._has_digests:
-            return holder is not None and (holder.handler.kind == OBJECT or bool(self._request.keep_settings))
+        if holder is None:
+            return False
+        if not self._has_digests:
+            return holder.handler.kind == OBJECT or bool(self._request.keep_settings)
         if not self._edited and not self._dropped:
             return False
         return holder.path in self._paths_to_edits or holder.path in self._dropped

@@ -103,11 +103,17 @@ class TrackedState:
                 raise ValueError(f"keep_settings names {name!r}, which is in none of the state's entries: {known}.")
         _refuse_to_keep_a_weight(self.program, request.keep_settings)
         self._keep_settings += request.keep_settings
-        unreadable = [each for each in self.program.values if each.handler.kind == OPAQUE and each.content is None]
-        values = {built.path: built.value for built in unreadable if built.value is not ABSENT}
         if not request.is_read_only and not self._is_rollback:  # the first save would, but that may be hours away
-            values = {path: value for path, value in values.items() if not is_left_alone(path, self._keep_settings)}
-            refuse_what_cannot_be_stored(values, can_be_left_alone=True)
+            self._refuse_unreadable_values()
+
+    def _refuse_unreadable_values(self) -> None:
+        unreadable = [each for each in self.program.values if each.handler.kind == OPAQUE and each.content is None]
+        values = {
+            built.path: built.value
+            for built in unreadable
+            if built.value is not ABSENT and not is_left_alone(built.path, self._keep_settings)
+        }
+        refuse_what_cannot_be_stored(values, can_be_left_alone=True)
 
     def collect(self) -> Collected:
         """Ask the objects for their state, and refuse what could not be loaded again."""
@@ -205,7 +211,9 @@ class TrackedState:
 
 
 def _refuse_to_keep_a_weight(program: Program, keep_settings: list[str]) -> None:
-    for built in program.values if keep_settings else ():
+    if not keep_settings:
+        return
+    for built in program.values:
         has_no_digest = built.handler.kind in (TENSOR, ARRAY, GENERATOR) and built.content is None and not built.is_data
         if has_no_digest and name_of(built.path) in keep_settings:
             raise ValueError(

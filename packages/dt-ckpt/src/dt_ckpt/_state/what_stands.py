@@ -13,8 +13,8 @@ from .saved import FUNCTION, GENERATOR, OBJECT, RESOURCE, STATEFUL
 class WhatStands:
     """Each method says whether what this program has built under a match's key is to stay.
 
-    ``claimed`` are the built values for which the checkpoint has a content. ``may_be_edited`` is ``Edits.are_at``
-    for the holder, which is asked once for all its keys.
+    ``claimed`` are the built values for which the checkpoint has a content. ``may_be_edited`` is
+    ``Edits.may_be_within`` for the holder, which is asked once for all its keys.
     """
 
     def __init__(self, edits: Edits, claimed: Set[Built | None]) -> None:
@@ -24,7 +24,7 @@ class WhatStands:
         """The checkpoint holds any value there."""
         if match.path in match.resume.kept_fresh or _is_only_the_programs(match):
             return True
-        if match.resume.is_a_new_rank and match.record.get("kind") == GENERATOR and self._edits.is_at(match.anchor):
+        if match.resume.is_a_new_rank and match.record.get("kind") == GENERATOR and self._edits.is_edited(match.anchor):
             return True  # the program seeds it by rank, so it must not draw what rank 0 does
         return may_be_edited and self._is_a_kept_edit(match)
 

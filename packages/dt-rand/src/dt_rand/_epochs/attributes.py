@@ -124,7 +124,9 @@ class OrderAttributes:
         """Where each object was built, by its id."""
         places: dict[int, list[Any]] = {id(self._built[path]): [path] for path in self._slots}
         for path, sequence in self._sequences.items():
-            for index, item in () if _is_array(sequence) else enumerate(self._built[path]):
+            if _is_array(sequence):
+                continue
+            for index, item in enumerate(self._built[path]):
                 if type(item) not in _SCALARS:
                     places.setdefault(id(item), [path, index])
         return places
@@ -137,8 +139,10 @@ class OrderAttributes:
         sequence = self._sequences[path]
         if isinstance(built, np.ndarray):
             return not np.array_equal(np.asarray(sequence), built)
-        is_identical = len(sequence) == len(built) and all(map(operator.is_, sequence, built))
-        return not is_identical and (len(sequence) != len(built) or not all(map(_is_same, sequence, built)))
+        if len(sequence) != len(built):
+            return True
+        is_identical = all(map(operator.is_, sequence, built))  # which is far quicker to find out
+        return not is_identical and not all(map(_is_same, sequence, built))
 
     def changes(self) -> Values:
         """What is not as it was built, as plain values. A buffer of samples is left out."""

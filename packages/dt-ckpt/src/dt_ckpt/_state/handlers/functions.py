@@ -171,7 +171,7 @@ class _FunctionHandler(Handler):
         present, saved = match.present, match.record["class_name"]
         is_recognisable = not saved.startswith(_UNRECOGNISABLE)
         if _is_function(present) and without_values(describe_function(present)) == saved:
-            if match.record.get("description", _arguments(present)) == _arguments(present):
+            if "description" not in match.record or match.record["description"] == _arguments(present):
                 return present
             saved += " with other arguments"
         # A module makes again what it has added to itself, such as a kernel that it compiles at its first call.
@@ -189,8 +189,10 @@ class _FunctionHandler(Handler):
         )
 
     def check(self, match: Match) -> Iterator[Write]:
-        held: dict[str, Any] = _generators_in(match.target) if match.values and match.target is not ABSENT else {}
-        for key, generator in match.values.items() if match.target is not ABSENT else ():
+        if not match.values or match.target is ABSENT:
+            return
+        held = _generators_in(match.target)
+        for key, generator in match.values.items():
             if key not in held:
                 path = (*match.path, key)
                 problem = f"the run has made the generator {name_of(path)!r}. Make it before resume() too"

@@ -110,13 +110,14 @@ class FrozenHandler(ObjectHandler):
 
     def new(self, match: Match) -> object:
         result = super().new(match)
+        if result is ABSENT:
+            return ABSENT
         built = ABSENT if match.baseline is None else match.baseline.value
-        if type(built) is type(result) and result is not ABSENT:
+        if type(built) is type(result):
             own = attributes_of(built)
             if own.keys() == match.values.keys() and are_same(own.values(), [match.values[name] for name in own]):
                 return built
-        if result is not ABSENT:
-            set_attributes(result, checked_changes(result, {}, match))
+        set_attributes(result, checked_changes(result, {}, match))
         return result
 
     def check(self, match: Match) -> Iterable[Write]:  # type: ignore[override]

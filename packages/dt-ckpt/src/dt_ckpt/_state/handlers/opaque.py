@@ -20,6 +20,7 @@ from ..saved import OPAQUE, Record, name_of
 from .objects import OTHER_PROCESSES
 
 _IMMUTABLE = ("pyarrow.",)  # they are compared by identity, since a table may be larger than the memory
+_BY_IDENTITY = ""  # stands for the digest of such a value
 
 
 def _is_in_other_processes(value: object) -> bool:
@@ -29,7 +30,7 @@ def _is_in_other_processes(value: object) -> bool:
 def _digest_of(value: object) -> str | None:
     """None if there is no way to read it."""
     if f"{type(value).__module__}.".startswith(_IMMUTABLE):
-        return ""
+        return _BY_IDENTITY
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a later Python will not pickle it
         return None if _is_in_other_processes(value) else digest(value, keeps_sharing=True)
@@ -49,7 +50,7 @@ class _OpaqueHandler(Handler):
         built.content = _digest_of(node.value)
 
     def has_changed(self, node: Node, baseline: Built) -> bool:
-        if baseline.content == "":
+        if baseline.content == _BY_IDENTITY:
             return node.origin is None
         return baseline.content is None or _digest_of(node.value) != baseline.content
 
