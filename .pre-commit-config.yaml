@@ -17,6 +17,6 @@ repos:
         name: generated copies
         entry: nox -s common
         language: python
-        files: ^packages/(common|sync|.*/_(common|sync))/
+        files: ^packages/.*\.py$
         pass_filenames: false
         additional_dependencies: [nox]

@@ -124,11 +124,11 @@ def docs(session: nox.Session) -> None:
 @nox.session(python=False, default=False)
 def common(session: nox.Session) -> None:
     """Copy the files in packages/common and packages/sync over their copies in the packages."""
-    for copy in Path("packages").glob("dt-*/src/*/_sync"):
+    for copy in Path("packages").glob("dt-*/src/**/sync"):
         shutil.copytree("packages/sync", copy, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
         session.log(f"wrote {copy}")
     for original in Path("packages/common").glob("*.py"):
-        for copy in Path("packages").glob(f"dt-*/src/*/_common/{original.name}"):
+        for copy in Path("packages").glob(f"dt-*/src/**/{original.name}"):
             shutil.copyfile(original, copy)
             session.log(f"wrote {copy}")
 

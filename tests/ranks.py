@@ -25,7 +25,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["pytest", "hypothesis", "sklearn.datasets"]
     + [f"torch.{name}" for name in ("_dynamo", "distributed.checkpoint", "distributed.fsdp", "utils.tensorboard")]
-    + ["dt_ckpt._run.checkpointer", "dt_dist", "dt_log", "dt_rand", "tests.frozen"]  # those that are installed
+    + ["dt_ckpt._checkpointer.checkpointer", "dt_dist", "dt_log", "dt_rand", "tests.frozen"]  # those that are installed
 )
 
 
@@ -71,9 +71,9 @@ def needs_fsdp(ranks):
 
 def send_even_if_alone():
     """A single rank would return early from every call. With this, its payloads go through the backend."""
-    for package in ("dt_ckpt", "dt_dist", "dt_log"):
+    for module in ("dt_ckpt._checkpointer.sync.sync", "dt_dist._core.sync.sync"):
         with contextlib.suppress(ImportError):
-            sync = importlib.import_module(f"{package}._sync.sync")
+            sync = importlib.import_module(module)
             patch(sync.Sync, "is_alone", property(lambda self: self.group is None))
 
 

@@ -2,6 +2,7 @@
 
 DDP starts with one layout, and regroups after its first backward pass, in the order in which the gradients came. The
 layout decides the order of the sums over three or more ranks, and what a communication hook keeps for each bucket.
+torch has no public way to do this, so this file uses its private names.
 """
 
 from __future__ import annotations
@@ -13,8 +14,6 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import torch_internals
-
 
 def reduced_parameters(wrapped: DistributedDataParallel) -> dict[str, nn.Parameter]:
     """The parameters whose gradients DDP averages, by name."""
@@ -24,9 +23,9 @@ def reduced_parameters(wrapped: DistributedDataParallel) -> dict[str, nn.Paramet
 
 def can_regroup(module: nn.Module) -> bool:
     """Whether ``regroup`` works in this torch, and would not run an optimizer."""
-    if any(torch_internals.has_optimizer_in_backward(parameter) for parameter in module.parameters()):
+    if any(hasattr(parameter, "_in_backward_optimizers") for parameter in module.parameters()):
         return False
-    return torch_internals.can_rebuild_buckets()
+    return all(hasattr(torch.distributed.Reducer, name) for name in ("_rebuild_buckets", "prepare_for_backward"))
 
 
 def regroup(wrapped: DistributedDataParallel, order: list[nn.Parameter]) -> None:
@@ -45,7 +44,8 @@ def regroup(wrapped: DistributedDataParallel, order: list[nn.Parameter]) -> None
         torch.autograd.backward(outputs, [output.new_zeros(()).expand_as(output) for output in outputs])
         for parameter in order:
             parameter.grad = None
-        torch_internals.rebuild_buckets(wrapped)
+        wrapped.reducer._rebuild_buckets()
+        wrapped._has_rebuilt_buckets = True  # so that DDP never regroups again
 
 
 @contextlib.contextmanager
@@ -55,7 +55,7 @@ def _untouched(parameters: list[nn.Parameter]) -> Iterator[None]:
         for parameter in parameters:
             restore.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
-            for hooks in torch_internals.gradient_hooks(parameter):
+            for hooks in filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)):
                 restore.callback(hooks.update, dict(hooks))
                 hooks.clear()
         yield

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Mapping
 
 _LARGEST_EXACT_FLOAT = 2**53
 
@@ -28,12 +27,3 @@ def whole_number(name: str, value: object, least: int | None = None) -> int:
         bound = "" if least is None else f", {least} or more"
         raise ValueError(f"{name} must be a whole number{bound}, got {value!r}.")
     return number
-
-
-def check_version(owner: str, state: Mapping[str, object], *, version: int, package: str) -> None:
-    """Refuse a state dict of another format."""
-    if state.get("version") != version:
-        raise ValueError(
-            f"{owner}: this state has format version {state.get('version')!r}, and this {package} reads {version}. "
-            f"Pass what {owner}.state_dict() returned, or upgrade {package}."
-        )

@@ -50,16 +50,9 @@ def try_lock(descriptor: int, *, shared: bool = False) -> bool | None:
     return True
 
 
-def _read_holder(descriptor: int) -> str:
+def read_holder(descriptor: int) -> str:
+    """What the last holder has written into the lock's file."""
     return os.read(descriptor, _HOLDER_BYTES).decode(errors="replace").strip() or "unknown"
-
-
-def holder(path: Path) -> str | None:
-    """Name the live process that holds the lock, as in ``pid 123 on gpu-7``. A free lock is taken for an instant."""
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        if try_lock(file.fileno(), shared=True) is False:
-            return _read_holder(file.fileno())
-    return None
 
 
 @contextlib.contextmanager
@@ -80,7 +73,7 @@ def hold(path: Path, *, doing: str, advice: str) -> Iterator[None]:
     elif _take(descriptor):
         _held[key] = _HeldLock(descriptor)
     else:
-        other = _read_holder(descriptor)
+        other = read_holder(descriptor)
         os.close(descriptor)
         raise RuntimeError(
             f"Another live job ({other}) is {doing}. {advice} If that job is dead, as when its node has crashed on "
@@ -99,7 +92,7 @@ def hold(path: Path, *, doing: str, advice: str) -> Iterator[None]:
 
 
 def _take(descriptor: int) -> bool:
-    for _ in range(3):  # ``holder`` may be looking
+    for _ in range(3):  # dt-ckpt ls takes a free lock for an instant
         if try_lock(descriptor) is not False:
             with contextlib.suppress(OSError):
                 os.write(descriptor, f"pid {os.getpid()} on {socket.gethostname()}".ljust(_HOLDER_BYTES).encode())

@@ -33,9 +33,3 @@ def local_path(path: str | os.PathLike[str]) -> str:
             "mounted filesystem. A Checkpointer takes a URL as its mirror=, and dt_ckpt.download fetches from the web."
         )
     return expanded
-
-
-def is_url(location: str | os.PathLike[str]) -> bool:
-    """Whether it is for fsspec. Web addresses are for ``download``."""
-    match = URL.match(os.fsdecode(location))
-    return match is not None and match["scheme"] not in ("http", "https") and not os.path.lexists(location)

@@ -153,9 +153,3 @@ def world_size() -> int:
     """The number of processes."""
     dist = live_distributed()
     return int(dist.get_world_size()) if dist else current().world_size
-
-
-def local_rank() -> int:
-    """This process's rank on its host. Where nothing says, all ranks are taken to share one host."""
-    rank_info = current()
-    return rank_info.rank if rank_info.local_rank is None else rank_info.local_rank

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import os
 import socket
@@ -29,22 +28,16 @@ class Peers:
     """The ranks that have registered under one prefix. Making this registers ``rank``."""
 
     def __init__(self, connection: Connection, prefix: str, rank: int, process_table: str | None = None) -> None:
-        self._connection = connection
+        self.connection = connection
         self._prefix = prefix
         self._pids_key = f"{prefix}/pids/{process_table or _process_table()}"
         connection.store.set(f"{prefix}/host/{rank}", socket.gethostname())
         connection.store.append(self._pids_key, f"{rank}:{os.getpid()} ")  # type: ignore[attr-defined]
 
-    def for_a_thread(self) -> Peers:
-        """A copy with a store connection of its own."""
-        other = copy.copy(self)
-        other._connection = self._connection.for_a_thread()
-        return other
-
     def describe(self, ranks: Iterable[int]) -> str:
         """``ranks 2-3 (on gpu-7)``, with the hosts as far as they are known."""
         ranks = sorted(ranks)
-        store = self._connection.store
+        store = self.connection.store
         keys = [f"{self._prefix}/host/{rank}" for rank in ranks[:_MOST_HOST_LOOKUPS]]
         hosts = sorted({store.get(key).decode() for key in keys if store.check([key])})
         if not hosts:
@@ -54,7 +47,7 @@ class Peers:
     def dead(self, among: Iterable[int]) -> set[int]:
         """The ranks among these that are on this host and whose process has ended."""
         pids = {}
-        for entry in self._connection.store.get(self._pids_key).split():
+        for entry in self.connection.store.get(self._pids_key).split():
             rank, pid = entry.split(b":")
             pids[int(rank)] = int(pid)
         return {rank for rank in pids.keys() & among if not _is_alive(pids[rank])}

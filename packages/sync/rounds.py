@@ -73,7 +73,7 @@ class Round(Generic[Message, Decision]):
         self._size = len(ranks)
         self._decide = decide
         self._written: bytes | None = None  # the decision, if this rank has it from trying to write it
-        self._all_arrived = False  # in time for the decision, and as far as this rank has learned
+        self.all_arrived = False  # in time for the decision, and as far as this rank has learned
 
     def counts(self) -> Counts:
         """Read the round's counters."""
@@ -103,7 +103,7 @@ class Round(Generic[Message, Decision]):
         """The decision. If ``give_up(seconds waited)`` comes first, it is made without the missing ranks."""
         text = self._written or self._connection.read(f"{self._key}/decision", give_up, self._write_decision)
         decision: Decision
-        self._all_arrived, decision = json.loads(text)
+        self.all_arrived, decision = json.loads(text)
         return decision
 
     def leave(self) -> bool:
@@ -119,7 +119,7 @@ class Round(Generic[Message, Decision]):
     def _clear_up(self) -> None:
         self._store.delete_key(f"{self._key}/messages")
         self._store.delete_key(f"{self._key}/decision")
-        host_is_waiting = self._has_host and self._all_arrived and not self._is_host
+        host_is_waiting = self._has_host and self.all_arrived and not self._is_host
         if host_is_waiting:
             self._release_host()
         else:
@@ -129,7 +129,7 @@ class Round(Generic[Message, Decision]):
         self._store.set(f"{self._key}/released", "1")
 
     def _let_others_leave(self) -> None:
-        if self._all_arrived:
+        if self.all_arrived:
             self._connection.read(f"{self._key}/released", lambda waited: waited > _LINGER_SECONDS, self._release_host)
             self._store.delete_key(f"{self._key}/released")
             self._store.delete_key(f"{self._key}/counts")

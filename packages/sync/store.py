@@ -66,24 +66,23 @@ class Connection:
     def __init__(
         self, store: Store, *, blocking: bool, outlives_ranks: bool = False, server: Server | None = None
     ) -> None:
-        self._server = server
+        self.server = server
         self.store = self._timed(store)
         self.outlives_ranks = outlives_ranks
-        self._blocking = blocking
+        self.blocking = blocking
         self._idle: list[Store] = []
 
     def _timed(self, store: Store) -> Store:
-        return store if self._server is None else cast("Store", TimedStore(store, self._server))
+        return store if self.server is None else cast("Store", TimedStore(store, self.server))
 
-    def for_a_thread(self) -> Connection:
-        """A connection that answers also while torch blocks on this one, as it does in ``new_group``."""
-        store = self._clone() if self._blocking else getattr(self.store, "untimed", self.store)
-        server = self._server and Server(self._server.name, self._server.timeout)
-        return Connection(store, blocking=self._blocking, outlives_ranks=self.outlives_ranks, server=server)
+    def set_request_timeout(self, seconds: float) -> None:
+        """Set the timeout of later requests."""
+        if self.server is not None:
+            self.server.timeout = seconds
 
-    def _clone(self) -> Store:
-        """If the server is gone, torch tries to connect until its timeout. A request on this connection raises."""
-        self.store.check(["dt"])
+    def clone_store(self) -> Store:
+        """Open another connection."""
+        self.store.check(["dt"])  # it raises if the server is gone, where torch would try to connect until its timeout
         connect = self.store.clone  # type: ignore[attr-defined]
         request = Request(connect)
         if not request.start():
@@ -97,7 +96,7 @@ class Connection:
         try:
             store = self._idle.pop()
         except IndexError:
-            store = self._clone()
+            store = self.clone_store()
             store.set_timeout(_NO_TIMEOUT)
         yield store
         self._idle.append(store)
@@ -105,7 +104,7 @@ class Connection:
     @contextlib.contextmanager
     def borrow(self) -> Iterator[Store]:
         """A connection that no other thread is using, if there can be one."""
-        if not self._blocking:
+        if not self.blocking:
             yield self.store
             return
         with self._spare() as store:
@@ -120,7 +119,7 @@ class Connection:
             settle: Must see to it that the key is set. It is called on giving up, and on an interruption.
         """
         try:
-            if self._blocking:
+            if self.blocking:
                 with self._spare() as store:
                     if (request := Request(lambda: store.get(key))).start():
                         return self._await(request, give_up, settle)
@@ -141,13 +140,7 @@ class Connection:
         while not request.wait(pause):
             if give_up(time.monotonic() - start):
                 settle()
-                (self._server or Server("the store", math.inf)).wait_for(request)
+                (self.server or Server("the store", math.inf)).wait_for(request)
             pause = min(2 * pause, _LONGEST_PAUSE)
         value: bytes = request.result()
         return value
-
-
-def set_request_timeout(connection: Connection, seconds: float) -> None:
-    """Set the timeout of later requests. A connection that a dt 0.2 package in this process has made has none."""
-    if server := vars(connection).get("_server"):
-        server.timeout = seconds

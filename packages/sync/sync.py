@@ -5,32 +5,30 @@ It goes through the group's key-value store, which is on the CPU under every bac
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import copy
-import dataclasses
 import json
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar, cast
 
-from .._common import rank as _rank
-from .._common.torch_internals import group_timeout
+from ..._core import rank as _rank
 from . import groups, rounds
 from .groups import GroupState
 from .peers import Peers
 from .rank_errors import Failure, RankError, as_exception, as_failure, contrast
 from .requests import StoreTimeoutError, start_thread
-from .store import set_request_timeout
-from .timeouts import Deadline, absence, give_up_after
+from .roll_call import call_roll
+from .timeouts import Deadline
+from .torch_internals import group_timeout
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 T = TypeVar("T")
 
-ROUNDS = "meeting"  # the topic of their keys, which packages of earlier releases in the same job use too
+ROUNDS = "round"  # the topic of their keys
 _BEAT_SECONDS = 0.5
 
 
@@ -62,14 +60,9 @@ class Exchange:
     sent: Any = None
     received: Any = None
 
-    @property
-    def all_equal(self) -> bool:
-        """Whether all ranks have sent the same value."""
-        return all(value == self.received[0] for value in self.received)
-
 
 class Sync:
-    """The ranks of one group, for the length of one call. With no group, nothing here imports torch.
+    """The ranks of one group, for the length of one call.
 
     Attributes:
         call: The name of the call, for errors.
@@ -93,7 +86,7 @@ class Sync:
             self.state = groups.state_of(dist, self.group)
             self.rank, self.ranks = self.state.rank, self.state.ranks
             self.timeout = group_timeout(self.group).total_seconds()
-            set_request_timeout(self.state.connection, self.timeout)
+            self.state.connection.set_request_timeout(self.timeout)
         elif not alone and _rank.world_size() > 1:
             raise RuntimeError(
                 f"{call}: {_rank.world_size()} ranks were launched but there is no process group. "
@@ -117,14 +110,6 @@ class Sync:
         self._call_roll()
         self.state.keys_used[topic] += 1
         return f"{self.state.prefix}/{topic}/{self.state.keys_used[topic]}"
-
-    def for_a_thread(self) -> Sync:
-        """A sync of the same ranks with a sequence of its own. Call it on all ranks, straight after a sync."""
-        branch = copy.copy(self)
-        if not self.is_alone:
-            prefix = f"{self.state.prefix}/thread/{self.state.keys_used[ROUNDS]}"
-            branch.state = dataclasses.replace(self.state, prefix=prefix, keys_used=collections.Counter())
-        return branch
 
     def store_lost(self, cause: BaseException | None) -> RankError:
         """The error for a store that does not answer."""
@@ -170,16 +155,6 @@ class Sync:
                 values[index] = value
         exchange.received = values
 
-    def all_gather(self, value: T) -> dict[int, T]:
-        """Wait for all ranks, and return each one's value by rising rank."""
-        with self.all_or_none() as exchange:
-            exchange.sent = value
-        return dict(sorted(zip(self.ranks, exchange.received, strict=True)))
-
-    def barrier(self) -> None:
-        """Wait for all ranks."""
-        self.all_gather(None)
-
     @contextlib.contextmanager
     def reducing(self, merge: Callable[[list[Any]], object]) -> Iterator[Exchange]:
         """Like ``all_or_none``, but one rank runs ``merge`` on all that was sent, and all receive its result."""
@@ -190,7 +165,7 @@ class Sync:
             return
         if outer_call := self.state.working_apart_in:
             raise RuntimeError(f"{self.call} needs all ranks, so it cannot be inside {outer_call}. Move it out.")
-        set_request_timeout(self.state.connection, self.timeout)
+        self.state.connection.set_request_timeout(self.timeout)
         self._call_roll()
         try:
             yield exchange
@@ -206,19 +181,17 @@ class Sync:
         exchange.received = decision["value"]
 
     def _call_roll(self) -> None:
-        """Agree on a prefix for this start of the job, if that has yet to be done. See ``groups``."""
+        """Agree on a prefix for this start of the job, if that has yet to be done."""
         state = self.state
-        if not state.needs_roll_call:
+        if state.prefix:
             return
-        give_up = give_up_after(self.timeout, self.call, lambda: f"rank {self.ranks[0]}")
         try:
-            has_prefix = bool(state.prefix) or groups.learn_prefix(state, give_up)
+            state.prefix = call_roll(state.connection.store, self.rank, self.ranks, self.call, self.timeout).prefix
+            state.peers = Peers(state.connection, state.prefix, self.rank)
+        except RankError:
+            raise
         except RuntimeError as error:
             raise self.store_lost(error) from error
-        if not has_prefix:
-            raise RankError(f"{self.call}: {absence(f'rank {self.ranks[0]}', self.timeout)}")
-        self._agree(_Message(call=self.call, value=None), _first)
-        groups.end_roll_call(state)
 
     def _agree(self, message: _Message, merge: Callable[[list[Any]], object]) -> _Decision:
         decision = self._hold_round(message, merge)
@@ -231,7 +204,6 @@ class Sync:
 
     def _hold_round(self, message: _Message, merge: Callable[[list[Any]], object]) -> _Decision:
         state = self.state
-        answered: set[str] = set()
 
         def decide(messages: dict[int, _Message]) -> _Decision:
             calls = {rank: message["call"] for rank, message in messages.items()}
@@ -244,23 +216,26 @@ class Sync:
                 return _Decision(error=error)
             return _Decision(error=error, timed_out_calls=sorted(set(calls.values())))
 
-        def give_up(waited: float) -> bool:
-            if state.needs_roll_call and self.index == 0:
-                groups.answer_roll_call(state, answered)
-            return deadline.is_over(waited)
-
-        state.keys_used[ROUNDS] += 1
-        key = f"{state.prefix}/{ROUNDS}/{state.keys_used[ROUNDS]}"
-        store_round = rounds.Round(state.connection, key, self.rank, self.ranks, decide)
+        store_round = rounds.Round(state.connection, self.next_key(ROUNDS), self.rank, self.ranks, decide)
         deadline = Deadline(self.call, state, self.timeout, store_round)
+        state.waiting_in = self.call
         try:
             store_round.arrive(message)
-            decision = store_round.wait(give_up)
+            decision = store_round.wait(deadline.is_over)
         except RuntimeError as error:
             raise self.store_lost(error) from error
-        set_request_timeout(state.connection, self.timeout)
+        finally:
+            state.waiting_in = None
+        if store_round.all_arrived and self.group is not None:
+            offer_to_dt_log(self.group)
+        state.connection.set_request_timeout(self.timeout)
         store_round.leave()
         return decision
+
+
+def offer_to_dt_log(group: ProcessGroup) -> None:
+    """Have dt-log sync in this way too. Call it only where all ranks of the group do, or they would wait apart."""
+    vars(sys.modules["torch.distributed"]).setdefault("dt_syncs", weakref.WeakKeyDictionary()).setdefault(group, Sync)
 
 
 def _decide(messages: list[_Message], calls: dict[int, str], merge: Callable[[list[Any]], object]) -> _Decision:
@@ -273,10 +248,6 @@ def _decide(messages: list[_Message], calls: dict[int, str], merge: Callable[[li
         if "failure" in message:
             return _Decision(failure=message["failure"])
     return _Decision(value=merge([message["value"] for message in messages]))
-
-
-def _first(values: list[T]) -> T:
-    return values[0]
 
 
 def _variants(values: list[Any]) -> list[_Variant]:

@@ -11,7 +11,6 @@ from .groups import GroupState
 from .peers import Peers
 from .requests import NOTICE_SECONDS
 from .rounds import Round
-from .store import set_request_timeout
 
 LEAST_SILENCE = 60.0  # seconds after a heartbeat; a C call that holds the GIL stops that too
 _SECONDS_BETWEEN_CHECKS = 1.0  # each takes two requests
@@ -60,7 +59,7 @@ class Deadline:
         self._next_check = _SECONDS_BETWEEN_CHECKS
         self._report_at = NOTICE_SECONDS
         self._next_notice = max(timeout, LEAST_SILENCE)
-        set_request_timeout(state.connection, timeout)
+        state.connection.set_request_timeout(timeout)
         self._beats = 0
         self._dead: set[int] = set()
 
@@ -74,7 +73,7 @@ class Deadline:
         self._waited = waited
         if waited > min(self._next_check, self._deadline):
             self._next_check = waited + _SECONDS_BETWEEN_CHECKS
-            set_request_timeout(self._state.connection, self._deadline - waited)
+            self._state.connection.set_request_timeout(self._deadline - waited)
             self._dead = self._peers.dead(self._state.ranks)
             beats = self._round.counts().beats
             if beats != self._beats:

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 import dt_ckpt
-from dt_ckpt._cli import main
+from dt_ckpt._commands.cli import main
 
 from ..programs import run
 

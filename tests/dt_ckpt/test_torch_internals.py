@@ -7,7 +7,9 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
-from dt_ckpt._common import torch_internals
+from dt_ckpt._check import torch_internals as of_the_check
+from dt_ckpt._checkpointer import torch_internals
+from dt_ckpt._torch_files import torch_internals as of_files
 
 from ..programs import python
 from ..ranks import device
@@ -16,24 +18,24 @@ from ..ranks import device
 def test_the_compile_wrapper():
     layer = nn.Linear(1, 1)
     compiled = torch.compile(layer, backend="eager")
-    assert torch_internals.is_compiled(compiled)
-    assert not torch_internals.is_compiled(layer)
-    assert torch_internals.child(compiled, torch_internals.COMPILED_CHILD) is layer
+    assert of_files.is_compiled(compiled)
+    assert not of_files.is_compiled(layer)
+    assert of_files.child(compiled, of_files.COMPILED_CHILD) is layer
 
 
 def test_module_versions():
-    versions = torch_internals.module_versions(nn.BatchNorm1d(1).state_dict())
+    versions = of_files.module_versions(nn.BatchNorm1d(1).state_dict())
     assert versions == {"": {"version": 2}}
     other = collections.OrderedDict()
-    torch_internals.set_module_versions(other, versions)
-    assert torch_internals.module_versions(other) == versions
+    of_files.set_module_versions(other, versions)
+    assert of_files.module_versions(other) == versions
 
 
 def test_load_hooks():
     layer = nn.Linear(1, 1)
-    assert not torch_internals.has_load_hooks(layer)
+    assert not of_files.has_load_hooks(layer)
     layer.register_load_state_dict_pre_hook(lambda *args: None)
-    assert torch_internals.has_load_hooks(layer)
+    assert of_files.has_load_hooks(layer)
 
 
 def test_custom_loading():
@@ -45,8 +47,8 @@ def test_custom_loading():
     layer = Custom(1, 1)
     layer.load_state_dict(layer.state_dict())
     assert len(calls) == 1
-    assert torch_internals.has_custom_loading(layer)
-    assert not torch_internals.has_custom_loading(nn.BatchNorm1d(1))
+    assert of_files.has_custom_loading(layer)
+    assert not of_files.has_custom_loading(nn.BatchNorm1d(1))
 
 
 def test_schedulers():
@@ -71,23 +73,23 @@ def test_a_dtensors_shard(ranks):
 
 
 def test_the_entry_to_compiled_code():
-    assert torch_internals.is_compiled_call(torch.compile(lambda: 0, backend="eager").__code__)
-    assert not torch_internals.is_compiled_call(torch.compiler.disable(lambda: 0).__code__)
-    assert not torch_internals.is_compiled_call(test_the_entry_to_compiled_code.__code__)
+    assert of_the_check.is_compiled_call(torch.compile(lambda: 0, backend="eager").__code__)
+    assert not of_the_check.is_compiled_call(torch.compiler.disable(lambda: 0).__code__)
+    assert not of_the_check.is_compiled_call(test_the_entry_to_compiled_code.__code__)
 
 
 def test_a_function_that_is_never_compiled():
     seen = []
-    note = torch_internals.never_compiled(lambda: seen.append(torch.compiler.is_compiling()))
+    note = of_the_check.never_compiled(lambda: seen.append(torch.compiler.is_compiling()))
     torch.compile(lambda x: (x + 1, note()), backend="eager")(torch.ones(1))
     assert seen == [False]
-    assert torch_internals.has_compiled()
+    assert of_the_check.has_compiled()
 
 
 def test_module_contents():
     layer = nn.BatchNorm1d(1)
     layer.register_buffer("cache", torch.ones(1), persistent=False)
-    contents = torch_internals.module_contents(layer)
+    contents = of_the_check.module_contents(layer)
     assert contents.saved.keys() == layer.state_dict().keys()
     assert list(contents.unsaved_buffers) == ["cache"]
     assert "momentum" in contents.attributes
@@ -97,7 +99,7 @@ def test_module_contents():
 def test_thread_pools_still_work_in_the_exit_hook():
     source = """
         from concurrent.futures import ThreadPoolExecutor
-        from dt_ckpt._common.torch_internals import before_thread_pools_close
+        from dt_ckpt._mirror.python_internals import before_thread_pools_close
         before_thread_pools_close(lambda: ThreadPoolExecutor().submit(print, "ran").result())
     """
     assert python(source) == "ran\n"
@@ -111,7 +113,7 @@ def test_a_modules_own_tables():
     layer = nn.Sequential(norm := nn.BatchNorm1d(1))
     norm.register_buffer("cache", None, persistent=False)
     norm.register_forward_hook(print)
-    assert torch_internals.own_children(layer) == {"0": norm}
+    assert of_files.own_children(layer) == {"0": norm}
     assert list(torch_internals.own_parameters(norm)) == ["weight", "bias"]
     assert torch_internals.unsaved_buffer_names(norm) == {"cache"} < torch_internals.own_buffers(norm).keys()
     assert (torch_internals.count_hooks(layer), torch_internals.count_hooks(norm)) == (0, 1)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from dt_dist import compat as c
-from dt_dist._sync.sync import Sync
+from dt_dist._core.sync.sync import Sync
 
 from ..programs import python
 from ..ranks import device

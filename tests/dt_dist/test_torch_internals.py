@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from dt_dist._common import torch_internals
+from dt_dist._accumulate import torch_internals as of_accumulate
+from dt_dist._core import buckets, torch_internals
+from dt_dist._core.sync.torch_internals import group_store, group_timeout
 
 from ..programs import python
 from ..ranks import device
@@ -15,8 +17,8 @@ from ..ranks import device
 
 def _groups(rank):
     world = dist.group.WORLD
-    assert isinstance(torch_internals.group_store(world), dist.Store)
-    assert torch_internals.group_timeout(world) == timedelta(seconds=47)
+    assert isinstance(group_store(world), dist.Store)
+    assert group_timeout(world) == timedelta(seconds=47)
     assert torch_internals.live_groups() == [world]
     dist.all_reduce(torch.zeros(1, device=device()))
     before = torch_internals.collectives_started(world)
@@ -26,10 +28,10 @@ def _groups(rank):
 
 def test_many_tensors_at_once():
     layer = nn.BatchNorm1d(2)
-    tensors = [torch_internals.own_parameters(layer)["weight"].data, torch_internals.own_buffers(layer)["running_var"]]
-    torch_internals.add_each(tensors, [torch.zeros(2), torch.ones(2)])
-    flat = torch_internals.concatenate(tensors)
-    assert [part.tolist() for part in torch_internals.split_like(flat, tensors)] == [[1, 1], [2, 2]]
+    tensors = [of_accumulate.own_parameters(layer)["weight"].data, of_accumulate.own_buffers(layer)["running_var"]]
+    of_accumulate.add_each(tensors, [torch.zeros(2), torch.ones(2)])
+    flat = of_accumulate.concatenate(tensors)
+    assert [part.tolist() for part in of_accumulate.split_like(flat, tensors)] == [[1, 1], [2, 2]]
 
 
 def test_groups(ranks):
@@ -38,10 +40,13 @@ def test_groups(ranks):
 
 def _buckets(rank):
     wrapped = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).to(device()))
-    assert torch_internals.can_rebuild_buckets()
+    assert buckets.can_regroup(wrapped)
     assert wrapped._has_rebuilt_buckets is False
-    wrapped(torch.ones(1, device=device())).backward()
-    torch_internals.rebuild_buckets(wrapped)
+    hooked = []
+    wrapped.module.bias.register_hook(hooked.append)
+    wrapped.module.bias.register_post_accumulate_grad_hook(hooked.append)
+    buckets.regroup(wrapped, list(wrapped.parameters()))
+    assert hooked == []
     assert not wrapped.reducer._rebuild_buckets()  # there is nothing left to regroup
 
 
@@ -61,22 +66,15 @@ def test_the_compile_wrapper():
     assert torch_internals.inside_compile_wrapper(layer) is None
 
 
-def test_gradient_hooks():
-    parameter = nn.Parameter(torch.zeros(1))
-    parameter.register_hook(abs)
-    parameter.register_post_accumulate_grad_hook(id)
-    assert [list(hooks.values()) for hooks in torch_internals.gradient_hooks(parameter)] == [[abs], [id]]
-
-
 def test_an_optimizer_in_the_backward_pass():
-    parameter = nn.Parameter(torch.zeros(1))
-    assert not torch_internals.has_optimizer_in_backward(parameter)
+    layer = nn.Linear(1, 1)
+    assert buckets.can_regroup(layer)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's own deprecations
         from torch.distributed.optim import _apply_optimizer_in_backward
 
-        _apply_optimizer_in_backward(torch.optim.SGD, [parameter], {"lr": 1})
-    assert torch_internals.has_optimizer_in_backward(parameter)
+        _apply_optimizer_in_backward(torch.optim.SGD, [layer.bias], {"lr": 1})
+    assert not buckets.can_regroup(layer)
 
 
 def test_importing_needs_none_of_them():

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from dt_log._common.torch_internals import is_compiler_frame
+from dt_log._core.torch_internals import is_compiler_frame
 
 
 def test_the_compilers_wrappers_are_recognised():

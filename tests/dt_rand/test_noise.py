@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from dt_rand import KeyedNoise, _noise
-from dt_rand._derive import derive_words
-from dt_rand._philox import philox, round_keys
+from dt_rand import KeyedNoise
+from dt_rand._core.derive import derive_words
+from dt_rand._keyed_noise import noise as _noise
+from dt_rand._keyed_noise.philox import philox, round_keys
 
 from ..ranks import device
 

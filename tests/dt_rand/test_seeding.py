@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import dt_rand
-from dt_rand import _streams
-from dt_rand._derive import scramble32
+from dt_rand._core import global_rng as _streams
+from dt_rand._core.derive import scramble32
 
 from ..ranks import device, patch
 
@@ -104,7 +104,6 @@ def test_only_the_current_device_is_touched(monkeypatch):
         __name__ = "torch.cuda"
         generator = torch.Generator()
         get_rng_state, set_rng_state, manual_seed = generator.get_state, generator.set_state, generator.manual_seed
-        synchronize = staticmethod(lambda: None)
 
     monkeypatch.setattr(_streams, "accelerator", OneDevice)
     dt_rand.seed_step(0, 5)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from dt_rand._common import torch_internals
-from dt_rand._common.torch_internals import is_in_bad_fork
+from dt_rand._core.torch_internals import is_in_bad_fork
+from dt_rand._loaders import torch_internals
 
 
 @pytest.mark.parametrize("accelerator", [torch.cuda, torch.xpu, torch.mps], ids=["cuda", "xpu", "mps"])

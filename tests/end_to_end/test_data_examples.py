@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import dt_ckpt
 import dt_dist
 import dt_rand
-from dt_ckpt._files.inspection import differences
+from dt_ckpt._commands.inspection import differences
 
 from ..programs import ROOT
 from ..ranks import device

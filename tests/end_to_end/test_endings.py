@@ -12,7 +12,7 @@ from ..programs import Program, run, script, torchrun, wait_until
 
 SLOW_WRITES = """
     import os, pathlib, sys, time, torch.distributed as dist, dt_ckpt, dt_dist
-    from dt_ckpt._run import saving
+    from dt_ckpt._checkpointer import saving
 
     out = pathlib.Path(sys.argv[1])
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import dt_ckpt
 import dt_dist
-from dt_ckpt._files.inspection import differences
+from dt_ckpt._commands.inspection import differences
 
 from ..metric_files import events, read_jsonl, read_tensorboard
 from ..programs import ROOT, run

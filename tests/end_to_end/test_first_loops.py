@@ -10,7 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import dt_ckpt
-from dt_ckpt._files.inspection import differences
+from dt_ckpt._commands.inspection import differences
 
 from ..programs import ROOT, script
 

@@ -163,7 +163,7 @@ def play(root, mirror, seed):
 def read_mlflow(root):
     from mlflow import MlflowClient
 
-    from dt_log._writers.journal import Journal
+    from dt_log._trackers.journal import Journal
 
     journal, client = Journal(root / "last disk/mlflow-journal.jsonl"), MlflowClient((root / "mlruns").as_uri())
     journal.refresh()

@@ -20,9 +20,9 @@ import dt_ckpt
 import dt_dist
 import dt_log
 import dt_rand
-from dt_ckpt._files.inspection import differences
-from dt_ckpt._run import transfer
-from dt_ckpt._sync.sync import Sync
+from dt_ckpt._checkpointer import transfer
+from dt_ckpt._checkpointer.sync.sync import Sync
+from dt_ckpt._commands.inspection import differences
 
 from ..programs import script
 from ..ranks import device, patch, send_even_if_alone

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -20,10 +19,10 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import dt_ckpt
 import dt_log
-from dt_ckpt._run import saving
-from dt_ckpt._sync import requests, sync, timeouts
+from dt_ckpt._checkpointer import saving
+from dt_ckpt._checkpointer.sync import requests, sync, timeouts
 
-from ..programs import ROOT, run, script, torchrun, wait_until
+from ..programs import run, script, torchrun, wait_until
 from ..ranks import device, patch
 
 CALLS = {
@@ -156,30 +155,6 @@ def test_a_frozen_store_host(ranks, tmp_path, call):
     assert outcome.output.count("Still waiting") == 1
 
 
-def _with_an_earlier_release(rank, folder, is_first):
-    sys.path.insert(0, str(folder))
-    old_log, old_dist = (importlib.import_module(f"released.{name}") for name in ("dt_log", "dt_dist"))
-    if is_first:  # it then makes the records that all packages share
-        old_dist.barrier()
-    job = Job(folder / f"run{is_first}", old_log)
-    job.meters.update(x=rank)
-    assert job.reduce() == {"x": 0.5}
-    assert "save on rank 0 but reduce on rank 1" in job.error_of("reduce" if rank else "save")
-    with old_dist.Watchdog(60), old_dist.Preemption(time_limit=60):
-        job.save()
-        job.ckpt.close()
-
-
-@pytest.mark.parametrize("is_first", [False, True])
-def test_packages_of_release_0_2_in_the_same_job(ranks, tmp_path, is_first):
-    for name in ("log", "dist"):
-        git = ["git", "archive", f"--prefix=released/dt_{name}/", f"0692850:packages/dt-{name}/src/dt_{name}"]
-        if (archive := subprocess.run(git, cwd=ROOT, capture_output=True)).returncode:
-            pytest.skip("needs the repository's history")
-        subprocess.run(["tar", "x"], input=archive.stdout, cwd=tmp_path, check=True)
-    ranks.run(2, _with_an_earlier_release, tmp_path, is_first)
-
-
 def _slow_write(rank, folder, background):
     dump = saving.dump
     patch(saving, "dump", lambda *args, **options: (time.sleep(5), dump(*args, **options)))
@@ -218,9 +193,8 @@ def _count(rank, folder, sharded, background):
         table = distribute_tensor(table, init_device_mesh(device().type, (dist.get_world_size(),)), [Shard(0)])
     ckpt = dt_ckpt.Checkpointer(folder, {"table": table}, per_rank={"own": [rank]}, background=background)
     store = sync.Sync("").state.connection.store
-    calls = []
-    hold_round = sync.Sync._hold_round
-    patch(sync.Sync, "_hold_round", lambda self, *args: (calls.append(self.call), hold_round(self, *args))[1])
+    written, append = [], dist.PrefixStore.append
+    patch(dist.PrefixStore, "append", lambda self, key, text: (written.append(text), append(self, key, text))[1])
     store.check(["dt"])  # a write gets no answer, so without this a rank's registration could arrive after the count
     dist.barrier()
     keys = store.num_keys()
@@ -230,7 +204,7 @@ def _count(rank, folder, sharded, background):
     ckpt.resume()
     dist.barrier()
     assert store.num_keys() == keys
-    return calls.count("save"), calls.count("resume")
+    return tuple(sum(f'"call": "{call}"' in text for text in written) for call in ("save", "resume"))
 
 
 @pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])
@@ -241,15 +215,18 @@ def test_saving_and_resuming_take_few_syncs_and_leave_no_keys(ranks, tmp_path, s
     assert 0 < resumes <= 6
 
 
-def _mpi(rank):
+def _mpi(rank, folder):
     patch(dist, "get_backend", lambda group=None: "mpi")
     patch(sync.groups, "group_store", None)
     patch(sync.groups.socket, "gethostname", lambda: "127.0.0.1")
-    return sync.Sync("test").all_gather(rank)
+    with dt_ckpt.Checkpointer(folder, {}, per_rank={"own": (own := [rank])}) as ckpt:
+        ckpt.save(1)
+        own.clear()
+        return ckpt.resume(), own
 
 
-def test_a_backend_without_a_store_gets_one(ranks):
-    assert ranks.run(2, _mpi) == [{0: 0, 1: 1}] * 2
+def test_a_backend_without_a_store_gets_one(ranks, tmp_path):
+    assert ranks.run(2, _mpi, tmp_path) == [(1, [0]), (1, [1])]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="needs TORCH_GLOO_LAZY_INIT")

@@ -14,7 +14,7 @@ import dt_ckpt
 import dt_dist
 import dt_log
 import dt_rand
-from dt_log._writers.journal import Journal
+from dt_log._trackers.journal import Journal
 
 from ..metric_files import read_jsonl
 from ..programs import ROOT

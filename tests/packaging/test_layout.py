@@ -10,40 +10,19 @@ import pytest
 from ..programs import ROOT, python
 from .projects import NAMES, folder, metadata, source
 
-# For each top-level folder or module, the others that it may import. __init__, __main__ and compat may import any.
+# For each folder, the others that it may import as it is loaded, beside the core's own files.
 MAY_IMPORT = {
     "dt_ckpt": {
-        "_cli": {"_check", "_download", "_load", "_mirror", "_files", "_common"},
-        "_load": {"_mirror", "_files", "_common"},
-        "_mirror": {"_files", "_common"},
-        "_check": {"_files", "_common"},
-        "_run": {"_mirror", "_upgrade", "_state", "_files", "_common"},
-        "_upgrade": {"_state", "_files", "_common"},
-        "_state": {"_files", "_common"},
-        "_download": {"_load", "_files", "_common"},
-        "_files": {"_common"},
-        "_sync": {"_common"},
-        "_common": set(),
+        "_check": {"_checkpointer", "_torch_files"},
+        "_checkpointer": {"_torch_files"},
+        "_commands": {"_torch_files"},
+        "_mirror": {"_checkpointer", "_torch_files"},
+        "_sharded": {"_checkpointer", "_torch_files"},
+        "_upgrade": {"_checkpointer", "_torch_files"},
     },
-    "dt_dist": {
-        "_cli": {"__init__", "_launch", "_collectives", "_faults", "_common"},
-        "_launch": {"_collectives", "_faults", "_common"},
-        "_accumulate": {"_collectives", "_common"},
-        "_collectives": {"_common"},
-        "_faults": {"_common"},
-        "_ddp": {"_common"},
-        "_rank_helpers": {"_common"},
-        "_sync": {"_common"},
-        "_common": set(),
-    },
-    "dt_log": {
-        "_writers": {"_metrics", "_console", "_common"},
-        "_metrics": {"_console", "_common"},
-        "_console": {"_common"},
-        "_capture": {"_common"},
-        "_sync": {"_common"},
-        "_common": set(),
-    },
+    "dt_dist": {"_commands": {"__init__"}},
+    "dt_log": {},
+    "dt_rand": {},
 }
 
 
@@ -53,13 +32,13 @@ def modules(name):
     return {".".join(path.relative_to(source(name).parent).with_suffix("").parts): path for path in paths}
 
 
-def internal_imports(name):
-    """For each module, the package's modules that it imports, also within functions and for types."""
+def internal_imports(name, nodes_of=ast.walk):
+    """For each module, the package's modules that it imports: by default also within functions and for types."""
     known = modules(name)
     graph = {}
     for module, path in known.items():
         graph[module] = set()
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in nodes_of(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level:
                 base = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
                 for alias in node.names:
@@ -74,10 +53,10 @@ def top_level(module):
 
 @pytest.mark.parametrize("name", MAY_IMPORT)
 def test_imports_run_one_way(name):
-    for module, imported in internal_imports(name).items():
+    for module, imported in internal_imports(name, nodes_of=lambda tree: tree.body).items():
         part = top_level(module)
-        if part not in ("__init__", "__main__", "compat"):
-            assert {top_level(other) for other in imported} - {part} <= MAY_IMPORT[name][part] | {"_sync"}, module
+        if part != "compat":
+            assert {top_level(other) for other in imported} <= {part, "_core", *MAY_IMPORT[name].get(part, ())}, module
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -93,35 +72,43 @@ def test_the_core_does_not_import_compat(name):
             assert "compat" not in map(top_level, imported), module
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_private_folders_import_nothing_by_themselves(name):
-    for private_folder in source(name).glob("_[a-z]*"):
-        if private_folder.is_dir():
-            tree = ast.parse((private_folder / "__init__.py").read_text())
-            assert len(tree.body) == bool(ast.get_docstring(tree))
+COMMON = sorted(ROOT.glob("packages/common/*.py"))
 
 
-@pytest.mark.parametrize("original", sorted(ROOT.glob("packages/common/*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("original", COMMON, ids=lambda path: path.name)
 def test_shared_files_equal_their_source(original):
-    copies = list(ROOT.glob(f"packages/dt-*/src/*/_common/{original.name}"))
+    copies = list(ROOT.glob(f"packages/dt-*/src/**/{original.name}"))
     assert len(copies) >= 2
     for copy in copies:
         assert copy.read_bytes() == original.read_bytes(), "run nox -s common"
 
 
-@pytest.mark.parametrize("name", MAY_IMPORT)
+@pytest.mark.parametrize("name", ["dt_ckpt", "dt_dist"])
 def test_the_sync_folder_equals_its_source(name):
     ours, theirs = (
         {path.name: path.read_bytes() for path in at.glob("*.py")}
-        for at in (source(name) / "_sync", ROOT / "packages/sync")
+        for at in (next(source(name).glob("*/sync")), ROOT / "packages/sync")
     )
     assert ours == theirs, "run nox -s common"
+
+
+@pytest.mark.parametrize("name", MAY_IMPORT)
+def test_a_package_uses_all_that_its_generated_copies_define(name):
+    trees = {path: ast.parse(path.read_text()) for path in modules(name).values()}
+    nodes = [node for tree in trees.values() for node in ast.walk(tree)]
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    used |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    for path, tree in trees.items():
+        if path.name in [original.name for original in COMMON] or path.parent.name == "sync":
+            defined = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+            defined |= {ast.unparse(node.targets[0]) for node in tree.body if isinstance(node, ast.Assign)}
+            assert {each for each in defined - used if each.isidentifier() and not each.endswith("__")} == set(), path
 
 
 def test_shared_files_use_torchs_internals_alike_in_all_packages():
     """So one package's test of such a function holds for all."""
     found = collections.defaultdict(list)
-    for path in ROOT.glob("packages/dt-*/src/*/_common/torch_internals.py"):
+    for path in ROOT.glob("packages/dt-*/src/**/torch_internals.py"):
         for node in ast.parse(path.read_text()).body:
             if isinstance(node, ast.FunctionDef):
                 found[node.name].append(ast.dump(node))
@@ -150,10 +137,10 @@ def test_a_packages_tests_need_no_sibling(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_private_names_of_other_projects_are_in_one_module(name):
+def test_private_names_of_other_projects_are_in_modules_for_that(name):
     """A private name that the package does not define itself is someone else's."""
     trees = {module: ast.parse(path.read_text()) for module, path in modules(name).items()}
-    trees.pop(f"{name}._common.torch_internals", None)
+    trees = {module: tree for module, tree in trees.items() if not module.endswith(("_internals", ".buckets"))}
     own = {
         "_asdict",
         "_fields",

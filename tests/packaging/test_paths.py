@@ -11,7 +11,7 @@ import dt_ckpt
 import dt_ckpt.compat
 import dt_log
 import dt_log.compat
-from dt_ckpt._cli import main
+from dt_ckpt._commands.cli import main
 
 from ..server import Server
 

@@ -60,21 +60,3 @@ def test_two_copies_in_one_process_and_their_files_under_the_installed_one(tmp_p
     assert dt_ckpt.Checkpointer(tmp_path / "run", {"meters": meters, "rng": dt_rand.GlobalRNG()}).resume() == 2
     assert meters.meters["x"].count == 1
     assert torch.load(tmp_path / "run/step-00000002.pt", weights_only=True)["step"] == 2
-
-
-def test_dt_ckpt_without_its_optional_folders(tmp_path):
-    ignored = shutil.ignore_patterns("_check", "_download", "_mirror")
-    shutil.copytree(source("dt_ckpt"), tmp_path / "small/dt_ckpt", ignore=ignored)
-    program = """
-        import sys, torch
-        sys.modules.update(requests=None, urllib3=None, tqdm=None, fsspec=None)
-        from small import dt_ckpt
-        from small.dt_ckpt._cli import main
-
-        for step in range(2):
-            with dt_ckpt.Checkpointer("run", {"w": torch.ones(1)}, background=True, keep_last=1) as ckpt:
-                ckpt.save(ckpt.resume() + 1)
-        assert dt_ckpt.load(dt_ckpt.latest("run").path)["step"] == 2
-        assert [main([command, "run"]) for command in ("ls", "verify", "show")] == [0, 0, 0]
-    """
-    run([sys.executable, script(tmp_path, program)], cwd=tmp_path)

@@ -3,6 +3,7 @@
 import os
 import runpy
 import sys
+import types
 import warnings
 
 from dt_ckpt._check import check, probe, report
@@ -18,7 +19,7 @@ def run_script(rank, words, is_checked=True):
     sys.path.insert(0, os.path.dirname(words[0]))
     if is_checked:
         patch(probe, "_WAIT_TO_BE_KILLED_SECONDS", 0.05 if os.environ["WORLD_SIZE"] == "1" else 1)
-        probe.install()
+        sys.modules["dt_ckpt_check"] = types.SimpleNamespace(probe=probe.install())
     runpy.run_path(words[0], run_name="__main__")
 
 

@@ -20,7 +20,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dt_ckpt
-from dt_ckpt import DownloadError, _cli, download
+from dt_ckpt import DownloadError, download
+from dt_ckpt._commands import cli as _cli
 from dt_ckpt._download import cache as _cache
 from dt_ckpt._download import download as _download
 from dt_ckpt._download import http as _http

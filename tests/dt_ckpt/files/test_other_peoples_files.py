@@ -10,7 +10,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import dt_ckpt
-from dt_ckpt._cli import main
+from dt_ckpt._commands.cli import main
 
 WEIGHTS = {"a": torch.ones(2), "b": torch.zeros(3)}
 

@@ -18,8 +18,8 @@ import torch
 
 import dt_ckpt
 from dt_ckpt import CorruptCheckpointError
-from dt_ckpt._files import zip_reader as _zip
-from dt_ckpt._files.single_file import load_file
+from dt_ckpt._torch_files.single_file import load_file
+from dt_ckpt._torch_files.zip import reader as _zip
 
 from ...disks import full_disk
 

@@ -11,7 +11,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import dt_ckpt
-from dt_ckpt._cli import main
+from dt_ckpt._commands.cli import main
 from dt_ckpt._mirror.stores import open_store
 
 from .jobs import Job, before_each_operation, change, flip, leftovers, manifest, steps_in

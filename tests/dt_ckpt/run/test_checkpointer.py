@@ -14,8 +14,8 @@ from torch import nn
 
 import dt_ckpt
 from dt_ckpt import Checkpointer, CorruptCheckpointError
-from dt_ckpt._files import folder as _folder
-from dt_ckpt._run import saving as _saving
+from dt_ckpt._checkpointer import folder as _folder
+from dt_ckpt._checkpointer import saving as _saving
 
 from ...programs import Program, python
 
@@ -202,14 +202,14 @@ def test_read_only_touches_nothing(tmp_path):
 
 def test_a_reader_goes_on_when_its_checkpoint_is_pruned(tmp_path, monkeypatch):
     fill(tmp_path, 1)
-    load = dt_ckpt._run.finding._load
+    load = dt_ckpt._checkpointer.finding._load
 
     def late_load(*args):
         monkeypatch.undo()
         fill(tmp_path, 2, keep_last=1)
         return load(*args)
 
-    monkeypatch.setattr(dt_ckpt._run.finding, "_load", late_load)
+    monkeypatch.setattr(dt_ckpt._checkpointer.finding, "_load", late_load)
     assert resume(tmp_path, read_only=True) == 2
 
 

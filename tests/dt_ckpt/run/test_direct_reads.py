@@ -13,9 +13,9 @@ from torch import nn
 
 import dt_ckpt
 from dt_ckpt import Checkpointer
-from dt_ckpt._files import format as _format
-from dt_ckpt._files.save import torchs_crcs
-from dt_ckpt._files.zip_reader import Archive
+from dt_ckpt._torch_files.run_format import format as _format
+from dt_ckpt._torch_files.save import torchs_crcs
+from dt_ckpt._torch_files.zip.reader import Archive
 
 from ...ranks import device
 
@@ -191,7 +191,9 @@ def test_the_first_save_opens_only_the_checkpoints_that_decide(tmp_path, monkeyp
         for step in range(1, 30):
             ckpt.save(step, metric=-step)
     opened = []
-    monkeypatch.setattr("dt_ckpt._files.folder.outline", lambda path: opened.append(path.name) or _format.outline(path))
+    monkeypatch.setattr(
+        "dt_ckpt._checkpointer.folder.outline", lambda path: opened.append(path.name) or _format.outline(path)
+    )
     with Checkpointer(tmp_path, {}, **rules) as ckpt:
         ckpt.save(ckpt.resume() + 1, metric=-30)
     assert opened == ["step-00000029.pt", "step-00000025.pt"]  # the one that it continues, and the one to prune

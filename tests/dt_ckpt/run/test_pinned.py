@@ -2,7 +2,7 @@ from unittest import mock
 
 import torch
 
-from dt_ckpt._run.pinned import host_buffer
+from dt_ckpt._checkpointer.pinned import host_buffer
 
 
 def test_just_the_bytes_asked_for_are_pinned_until_the_buffer_goes(monkeypatch):

@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 import dt_ckpt
 from dt_ckpt import Checkpointer
-from dt_ckpt._run import finding as _resume
-from dt_ckpt._run import saving as _saving
-from dt_ckpt._run import transfer as _transfer
+from dt_ckpt._checkpointer import finding as _resume
+from dt_ckpt._checkpointer import saving as _saving
+from dt_ckpt._checkpointer import transfer as _transfer
 
 from ...disks import full_disk
 from ...ranks import patch

@@ -6,7 +6,7 @@ from torch import nn
 
 import dt_ckpt
 from dt_ckpt import Checkpointer
-from dt_ckpt._state.devices import choose_device
+from dt_ckpt._checkpointer.state.devices import choose_device
 
 from ...ranks import device
 from .test_any_state import Assigns

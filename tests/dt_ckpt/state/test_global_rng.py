@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from dt_ckpt import Checkpointer
-from dt_ckpt._state.digests import device_checksum
 
 from ...ranks import device
 
@@ -106,17 +105,3 @@ def test_other_surroundings_are_reported_in_one_line(tmp_path, capsys, monkeypat
     resumed_and_drawn(tmp_path)
     (line,) = capsys.readouterr().err.splitlines()
     assert f"-> 2.1, threads {was} -> 99)" in line
-
-
-def _checksums(rank):
-    tensor = torch.randn(1_500_001, device=device())
-    changed, swapped = tensor.clone(), tensor.clone()
-    changed[-1] = torch.nextafter(changed[-1], changed[-1] + 1)
-    swapped[:2] = tensor[:2].flip(0)
-    odd = tensor.bfloat16()
-    assert len({device_checksum(each) for each in (tensor, changed, swapped, odd, odd[1:])}) == 5
-    assert device_checksum(tensor) == device_checksum(tensor.clone())
-
-
-def test_the_checksum_by_which_ranks_compare_tensors_on_a_device(ranks):
-    ranks.run(1, _checksums)

@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler
 
 import dt_ckpt
 from dt_ckpt import Checkpointer
-from dt_ckpt._files.inspection import differences
+from dt_ckpt._commands.inspection import differences
 
 from ...ranks import device, needs_fsdp
 

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
 
-from dt_dist._launch.rendezvous import serve_on_loopback
-from dt_dist._sync.groups import GroupState
-from dt_dist._sync.peers import Peers
-from dt_dist._sync.store import Connection
-from dt_dist._sync.sync import Sync
+from dt_dist._core.collectives.barrier import values_by_rank
+from dt_dist._core.launch.rendezvous import serve_on_loopback
+from dt_dist._core.sync.groups import GroupState
+from dt_dist._core.sync.peers import Peers
+from dt_dist._core.sync.store import Connection
+from dt_dist._core.sync.sync import Sync
 
 RANKS_PER_HOST = 8
 
@@ -68,7 +69,7 @@ def meet(size, late_seconds):
         time.sleep(late_seconds if rank == 1 else 0)
         traffic.requests = traffic.bytes = traffic.checks = 0
         began = time.monotonic()
-        assert sync.all_gather("step 100") == dict.fromkeys(everyone, "step 100")
+        assert values_by_rank(sync, "step 100") == dict.fromkeys(everyone, "step 100")
         traffic.seconds = time.monotonic() - began
         return traffic
 

@@ -9,7 +9,7 @@ from ...ranks import patch
 
 
 def _slow_leader(rank):
-    patch(dt_dist._sync.timeouts, "LEAST_SILENCE", 0)
+    patch(dt_dist._core.sync.timeouts, "LEAST_SILENCE", 0)
     return dt_dist.run_on_main(lambda: time.sleep(8) or f"from {rank}")
 
 

@@ -17,7 +17,7 @@ from torch import zeros
 
 import dt_dist
 from dt_dist import RankError, TensorMismatchError
-from dt_dist._sync.store import Connection
+from dt_dist._core.sync.store import Connection
 
 
 class Mismatch(NamedTuple):

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 import dt_dist
-from dt_dist._collectives import broadcast as _broadcast
-from dt_dist._common import wire as _wire
-from dt_dist._sync.sync import Sync
+from dt_dist._core.collectives import broadcast as _broadcast
+from dt_dist._core.collectives import wire as _wire
+from dt_dist._core.sync.sync import Sync
 
 from ...ranks import device, patch
 

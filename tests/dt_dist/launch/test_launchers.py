@@ -3,9 +3,9 @@ import os
 import pytest
 
 import dt_dist
-from dt_dist._common import rank as _rank
-from dt_dist._common.rank import RankInfo
-from dt_dist._launch import launchers as _launchers
+from dt_dist._core import rank as _rank
+from dt_dist._core.launch import launchers as _launchers
+from dt_dist._core.rank import RankInfo
 
 from ...programs import ROOT, run, script
 

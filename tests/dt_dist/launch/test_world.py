@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import dt_dist
-from dt_dist._common import wire as _wire
-from dt_dist._launch import world as _world
+from dt_dist._core.collectives import wire as _wire
+from dt_dist._core.launch import world as _world
 
 from ...ranks import device, patch
 

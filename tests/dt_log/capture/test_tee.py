@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dt_log
-from dt_log._capture import logfile as _logfile
+from dt_log._core.console import logfile as _logfile
 
 from ...programs import python
 

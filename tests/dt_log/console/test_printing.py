@@ -13,7 +13,7 @@ import pytest
 import tqdm
 
 import dt_log
-from dt_log._console import printing as _printing
+from dt_log._core.console import printing as _printing
 
 from ...programs import python, run, script
 

@@ -15,8 +15,8 @@ import warnings
 import pytest
 
 import dt_log
-from dt_log._writers import mlflow as mlflow_writer
-from dt_log._writers import tracked
+from dt_log._trackers import mlflow as mlflow_writer
+from dt_log._trackers import tracked
 
 from ...programs import Program, is_listening, python
 from ...ranks import free_port, patch
@@ -213,8 +213,8 @@ def test_mlflows_conventions_and_a_crash(tmp_path, uri):
 
 def test_a_long_history_is_sent_as_long_as_the_tracker_takes_it(tmp_path, uri, monkeypatch):
     send = mlflow_writer._Run.send
-    monkeypatch.setattr("dt_log._writers.sender._BATCH_LINES", 1)
-    monkeypatch.setattr("dt_log._writers.sender._CLOSE_SECONDS", 2)
+    monkeypatch.setattr("dt_log._trackers.sender._BATCH_LINES", 1)
+    monkeypatch.setattr("dt_log._trackers.sender._CLOSE_SECONDS", 2)
     monkeypatch.setattr(mlflow_writer._Run, "send", lambda *args: time.sleep(0.1) or send(*args))
     log(tmp_path, uri, 0, 25)
     assert read_mlflow(uri)[0]["x"] == series(range(1, 26))

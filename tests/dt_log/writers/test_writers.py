@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dt_log import JsonlWriter, TensorBoardWriter, Writer
-from dt_log._writers.tensorboard import as_picture
+from dt_log._core.writers.tensorboard import as_picture
 
 from ...metric_files import events, read_jsonl, read_tensorboard
 from ...programs import Program, python, script
@@ -259,7 +259,7 @@ def test_a_power_cut_leaves_no_gap_in_the_jsonl(tmp_path, monkeypatch):
 
 
 def test_a_long_jsonl_is_reopened_by_its_index_whatever_the_order_of_its_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("dt_log._writers.index._BYTES_BETWEEN_MARKS", 60)
+    monkeypatch.setattr("dt_log._core.writers.index._BYTES_BETWEEN_MARKS", 60)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     path, rng, expected, start = tmp_path / "m", random.Random(0), [], 0
     for _ in range(80):

@@ -1,22 +1,21 @@
 """Atomic, verified checkpoints and downloads. Finding, hashing, verifying and downloading do not import torch."""
 
-import importlib
-import sys
 from typing import TYPE_CHECKING
 
-from ._common.errors import CorruptCheckpointError, DownloadError
-from ._common.hashing import file_hash
-from ._common.version import __version__ as __version__
-from ._files.lookup import Checkpoint, latest, list_checkpoints
-from ._files.verify import verify
+from ._core import optional as _optional
+from ._core.errors import CorruptCheckpointError, DownloadError
+from ._core.hashing import file_hash
+from ._core.lookup import Checkpoint, latest, list_checkpoints
+from ._core.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from ._checkpointer.checkpointer import Checkpointer
     from ._download.download import download, load_url
-    from ._files.images import pack_images
-    from ._files.save import save
-    from ._files.weights import load_weights
-    from ._load import load
-    from ._run.checkpointer import Checkpointer
+    from ._images.images import pack_images
+    from ._torch_files.load import load
+    from ._torch_files.save import save
+    from ._torch_files.verify import verify
+    from ._torch_files.weights import load_weights
 
 __all__ = [
     "Checkpoint",
@@ -35,26 +34,17 @@ __all__ = [
     "verify",
 ]
 
-# A pickle names a class by its module. Pickles from version 1 of the formats use this name.
-sys.modules[f"{__name__}._lookup"] = sys.modules[Checkpoint.__module__]
-
-# These need slow imports, which are put off until the name is used.
-_LAZY = {
-    "Checkpointer": "_run.checkpointer",
-    "download": "_download.download",
-    "load": "_load",
-    "load_url": "_download.download",
-    "load_weights": "_files.weights",
-    "pack_images": "_files.images",
-    "save": "_files.save",
-}
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY} - {"TYPE_CHECKING", "importlib", "sys"})
+_optional.load_on_first_use(
+    globals(),
+    {
+        "Checkpointer": "_checkpointer.checkpointer",
+        "download": "_download.download",
+        "load": "_torch_files.load",
+        "load_url": "_download.download",
+        "load_weights": "_torch_files.weights",
+        "pack_images": "_images.images",
+        "save": "_torch_files.save",
+        "verify": "_torch_files.verify",
+    },
+)
+_optional.open_pickles_from(["_files.lookup", "_lookup"])

@@ -12,18 +12,18 @@ from urllib.parse import quote
 
 import torch
 
-from ._common import rank as _rank
-from ._common.atomic import atomic_file
-from ._common.errors import CorruptCheckpointError
-from ._common.paths import local_path
+from ._core import rank as _rank
+from ._core.atomic import atomic_file
+from ._core.errors import CorruptCheckpointError
+from ._core.lookup import latest, list_checkpoints
+from ._core.paths import local_path
 from ._download import cache as _cache
 from ._download.download import download, load_url
-from ._files.images import pack_images
-from ._files.lookup import latest, list_checkpoints
-from ._files.save import dump
-from ._files.single_file import load_file
-from ._files.weights import load_weights
-from ._load import load
+from ._images.images import pack_images
+from ._torch_files.load import load
+from ._torch_files.save import dump
+from ._torch_files.single_file import load_file
+from ._torch_files.weights import load_weights
 
 __all__ = [
     "auto_resume",

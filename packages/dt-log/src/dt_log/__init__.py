@@ -1,28 +1,27 @@
 """Rank-aware printing, logs that keep the last line, and exact metrics. None of it needs torch to be installed."""
 
-import importlib
-import sys
 from typing import TYPE_CHECKING
 
-from . import _metrics
-from ._common.clock import Timer, TimerError, time_str
-from ._console.printing import print0, print_once
-from ._console.routing import route_print
-from ._metrics.logger import MetricLogger
-from ._metrics.meter import SmoothedValue
+from ._core import optional as _optional
+from ._core.clock import Timer, TimerError, time_str
+from ._core.console.printing import print0, print_once
+from ._core.console.routing import route_print
+from ._core.metrics.logger import MetricLogger
+from ._core.metrics.meter import SmoothedValue
 
 if TYPE_CHECKING:
     from ._capture.capture import capture
-    from ._capture.tee import Tee
-    from ._console.log_handler import configure_logging
-    from ._console.progress import tqdm0
-    from ._writers.jsonl import JsonlWriter
-    from ._writers.mlflow import MlflowWriter
-    from ._writers.tensorboard import TensorBoardWriter
-    from ._writers.wandb import WandbWriter
-    from ._writers.writer import Writer
+    from ._core.console.log_handler import configure_logging
+    from ._core.console.progress import tqdm0
+    from ._core.console.tee import Tee
+    from ._core.writers.jsonl import JsonlWriter
+    from ._core.writers.tensorboard import TensorBoardWriter
+    from ._core.writers.writer import Writer
+    from ._trackers.mlflow import MlflowWriter
+    from ._trackers.wandb import WandbWriter
 
 __version__ = "0.3.0"
+
 __all__ = [
     "JsonlWriter",
     "MetricLogger",
@@ -43,30 +42,18 @@ __all__ = [
     "tqdm0",
 ]
 
-# A pickle names a class by its module. Pickles from version 1 of the formats use these names.
-sys.modules[f"{__name__}._clock"] = sys.modules[Timer.__module__]
-sys.modules[f"{__name__}._meter"] = sys.modules[SmoothedValue.__module__]
-vars(_metrics)["MetricLogger"] = MetricLogger
-
-# These need slow imports, which are put off until the name is used.
-_LAZY = {
-    "JsonlWriter": "_writers.jsonl",
-    "MlflowWriter": "_writers.mlflow",
-    "Tee": "_capture.tee",
-    "TensorBoardWriter": "_writers.tensorboard",
-    "WandbWriter": "_writers.wandb",
-    "Writer": "_writers.writer",
-    "capture": "_capture.capture",
-    "configure_logging": "_console.log_handler",
-    "tqdm0": "_console.progress",
-}
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY} - {"TYPE_CHECKING", "importlib", "sys"})
+_optional.load_on_first_use(
+    globals(),
+    {
+        "JsonlWriter": "_core.writers.jsonl",
+        "MlflowWriter": "_trackers.mlflow",
+        "Tee": "_core.console.tee",
+        "TensorBoardWriter": "_core.writers.tensorboard",
+        "WandbWriter": "_trackers.wandb",
+        "Writer": "_core.writers.writer",
+        "capture": "_capture.capture",
+        "configure_logging": "_core.console.log_handler",
+        "tqdm0": "_core.console.progress",
+    },
+)
+_optional.open_pickles_from(["_clock", "_common.clock", "_meter", "_metrics.logger", "_metrics.meter"])

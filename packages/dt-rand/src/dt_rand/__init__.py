@@ -1,17 +1,23 @@
 """Seeding, data order and noise that depend on the seed and the step, not on the ranks or on what ran before."""
 
-from ._derive import derive_seed
-from ._latent import sample_latent
-from ._loader import step_loader
-from ._mixture import Mixture
-from ._noise import KeyedNoise
-from ._resumable import ResumableLoader
-from ._sampler import StepSampler
-from ._seeding import seed_everything, seed_step, seed_worker, seeded
-from ._stacked import StackedRandomGenerator
-from ._streams import GlobalRNG
+from typing import TYPE_CHECKING
+
+from ._core import optional as _optional
+from ._core.derive import derive_seed
+from ._core.global_rng import GlobalRNG
+from ._core.latent import sample_latent
+from ._core.seeding import seed_everything, seed_step, seed_worker, seeded
+from ._core.stacked import StackedRandomGenerator
+
+if TYPE_CHECKING:
+    from ._keyed_noise.noise import KeyedNoise
+    from ._loaders.mixture import Mixture
+    from ._loaders.resumable import ResumableLoader
+    from ._loaders.sampler import StepSampler
+    from ._loaders.step_loader import step_loader
 
 __version__ = "0.3.0"
+
 __all__ = [
     "GlobalRNG",
     "KeyedNoise",
@@ -27,3 +33,15 @@ __all__ = [
     "seeded",
     "step_loader",
 ]
+
+_optional.load_on_first_use(
+    globals(),
+    {
+        "KeyedNoise": "_keyed_noise.noise",
+        "Mixture": "_loaders.mixture",
+        "ResumableLoader": "_loaders.resumable",
+        "StepSampler": "_loaders.sampler",
+        "step_loader": "_loaders.step_loader",
+    },
+)
+_optional.open_pickles_from(["_mixture", "_noise", "_stacked", "_streams"])

@@ -7,9 +7,9 @@ import random
 import numpy as np
 import torch
 
-from ._common.checks import whole_number
-from ._latent import sample_latent as sample
-from ._stacked import StackedRandomGenerator
+from ._core.checks import whole_number
+from ._core.latent import sample_latent as sample
+from ._core.stacked import StackedRandomGenerator
 
 __all__ = ["StackedRandomGenerator", "fixseed", "sample"]
 

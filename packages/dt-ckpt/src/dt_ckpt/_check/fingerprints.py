@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import hashlib
-import random
 import time
 from collections.abc import Iterable
 from pathlib import PurePath
@@ -13,18 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._files.trees import is_sharded
+from .._checkpointer.rng_states import GLOBAL_GENERATORS, get_state
+from .._checkpointer.tensor_checksum import checksum
+from .._torch_files.trees import is_sharded
 from .records import Fingerprint
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 SCALARS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath, enum.Enum, torch.dtype)
 _LONGEST_BRIEF = 40
-_WORDS = {1: torch.uint8, 2: torch.int16}  # by the size of an element
 _CLOCKS = [(clock, clock()) for clock in (time.time, time.perf_counter) if clock() > 1000]  # less could be a loss
 _START_UP_SECONDS = 60
 
 
-def _digest(data: bytes | memoryview) -> str:
+def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
@@ -64,44 +63,32 @@ def of_array(array: Any, shape: tuple[int, ...]) -> Fingerprint:
     if array.is_meta or array.numel() == 0:
         return Fingerprint(label, label)
     array = array.dequantize() if array.is_quantized else array.to_dense()
-    flat = array.resolve_conj().resolve_neg().cpu().flatten().clone(memory_format=torch.contiguous_format)
-    digest = _digest(flat.view(torch.uint8).numpy().data)
+    flat = array.cpu().flatten()
+    digest = f"{checksum([flat]):08x}"
     if not shape:
         return Fingerprint(label + digest, of_scalar(flat.item()).brief)
     norm = torch.linalg.vector_norm(flat if flat.is_complex() else flat.float()).item()
     return Fingerprint(label + digest, f"{label} of norm {norm:.6g}")
 
 
-def of_generator_state(state: object) -> Fingerprint:
-    """Fingerprint what a generator's ``get_state`` or its like has returned."""
-    with np.printoptions(threshold=10_000):
-        data = state.numpy().tobytes() if isinstance(state, torch.Tensor) else repr(state).encode()
-    return Fingerprint(_digest(data), f"state {_digest(data)[:6]}")
-
-
-def of_generator(generator: Any) -> Fingerprint:
-    """Fingerprint the state of one of the ``GENERATORS``."""
-    if isinstance(generator, np.random.Generator):
-        return of_generator_state(generator.bit_generator.state)
-    return of_generator_state(generator.getstate() if isinstance(generator, random.Random) else generator.get_state())
+def of_generator(generator: object) -> Fingerprint:
+    """Fingerprint a generator's state."""
+    digest = _digest(repr(get_state(generator)).encode())
+    return Fingerprint(digest, f"state {digest[:6]}")
 
 
 def of_global_rngs() -> dict[str, Fingerprint]:
     """Fingerprint the global RNG states, by their names in a report."""
-    states = {"torch": torch.get_rng_state(), "NumPy": np.random.get_state(), "Python": random.getstate()}
+    generators: dict[str, object] = {name: GLOBAL_GENERATORS[name.lower()] for name in ("torch", "NumPy", "Python")}
     if torch.cuda.is_initialized():
-        states["CUDA"] = torch.cuda.get_rng_state()
-    return {f"{name}'s global RNG state": of_generator_state(state) for name, state in states.items()}
+        generators["CUDA"] = torch.cuda
+    return {f"{name}'s global RNG state": of_generator(generator) for name, generator in generators.items()}
 
 
 def of_weights(tensors: Iterable[torch.Tensor]) -> str:
-    """A checksum that is cheap enough for every step: each tensor's words are summed, on its own device."""
-    sums: dict[torch.device, list[torch.Tensor]] = {}
-    for tensor in map(local_part, tensors):
-        if tensor.layout == torch.strided and not tensor.is_meta:
-            words = tensor.reshape(-1).view(_WORDS.get(tensor.itemsize, torch.int32))
-            sums.setdefault(tensor.device, []).append(words.sum(dtype=torch.int32))
-    return _digest(repr([torch.stack(each).tolist() for each in sums.values()]).encode())
+    """A checksum that is cheap enough for every step."""
+    dense = (tensor for tensor in map(local_part, tensors) if tensor.layout == torch.strided and not tensor.is_meta)
+    return f"{checksum(dense):08x}"
 
 
 def is_clock_reading(value: object) -> bool:

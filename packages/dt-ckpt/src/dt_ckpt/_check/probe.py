@@ -19,9 +19,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .._common.conventions import set_observer
-from .._common.torch_internals import has_compiled, never_compiled
-from .._files.trees import leaves
+from .._torch_files.trees import leaves
 from . import fingerprints
 from .loops import callers, loops_around
 from .records import (
@@ -39,6 +37,7 @@ from .records import (
 )
 from .saves import RunFolder
 from .stops import StopChooser
+from .torch_internals import has_compiled, never_compiled
 from .tracing import Tracer
 from .walk import UserCode, read_variables
 
@@ -51,14 +50,14 @@ _FRAMEWORKS: dict[str, Framework] = {
 }
 
 
-def install() -> None:
-    """Start to watch this process."""
+def install() -> _Probe:
+    """Start to watch this process. A ``Checkpointer`` reports to the result."""
     settings = Settings(**json.loads(os.environ[ENVIRONMENT_VARIABLE]))
     probe = _UnbrokenProbe(settings) if settings.unbroken is None else _ResumedProbe(settings)
     register_optimizer_step_pre_hook(never_compiled(probe.before_step))
     register_optimizer_step_post_hook(never_compiled(probe.after_step))
-    set_observer(probe)
     probe.tracer.start()
+    return probe
 
 
 def _rank_and_size() -> tuple[int, int]:

@@ -13,9 +13,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from .._common.conventions import CHECK_VARIABLE
-
-ENVIRONMENT_VARIABLE = CHECK_VARIABLE  # holds the Settings, as JSON
+ENVIRONMENT_VARIABLE = "DT_CKPT_CHECK"  # holds the Settings, as JSON. While it is set, dt-log reaches no tracker.
 FORWARD, UPDATED = "the forward pass", "the end of an update"  # the moments that are not at a loop
 INPUT = "the model's input"  # among the variables at the forward pass
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from .._common.errors import truncated_list
-from .._sync.rank_errors import name_ranks
+from .._checkpointer.sync.rank_errors import name_ranks
+from .._core.errors import truncated_list
 from .advice import advice_for
 from .check import Findings
 from .stops import END_OF_EPOCH

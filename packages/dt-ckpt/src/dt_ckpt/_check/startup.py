@@ -38,7 +38,7 @@ def _execute_and_watch(execute: Any, torch: types.ModuleType) -> None:
     execute(torch)
     package = sys.modules["dt_ckpt_check"] = types.ModuleType("dt_ckpt_check")
     package.__path__ = [json.loads(os.environ["DT_CKPT_CHECK"])["package"]]
-    importlib.import_module("dt_ckpt_check._check.probe").install()
+    vars(package)["probe"] = importlib.import_module("dt_ckpt_check._check.probe").install()
 
 
 def _run_the_users_sitecustomize() -> None:

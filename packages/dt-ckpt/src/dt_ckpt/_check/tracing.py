@@ -15,9 +15,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from .._common.torch_internals import is_compiled_call
 from .loops import callers, loops_around
 from .records import Loop
+from .torch_internals import is_compiled_call
 
 _MODULE_CALL = nn.Module.__call__.__code__
 _BACKWARD_CALLS = (torch.autograd.backward.__code__, torch.autograd.grad.__code__)

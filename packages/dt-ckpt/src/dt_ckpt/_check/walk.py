@@ -26,11 +26,13 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from .._common.torch_internals import module_contents
-from .._files.trees import NAMESPACES
+from .._checkpointer.references import is_generator
+from .._checkpointer.state.handlers.objects import attributes_of
+from .._torch_files.trees import NAMESPACES
 from . import fingerprints
 from .loops import assignments, callers
 from .records import INPUT, Fingerprint, Kind, Node, Variables
+from .torch_internals import module_contents
 
 _DEEPEST = 30
 _MOST_VALUES = 100_000
@@ -97,19 +99,6 @@ class UserCode:
         """Whether the user has written it."""
         module = sys.modules.get(kind.__module__)
         return kind.__module__ == "__main__" or (module is not None and self.has_globals(vars(module)))
-
-
-def _attributes(value: object) -> dict[str, object]:
-    """The attributes in an object's dict and its slots."""
-    found = dict(object.__getattribute__(value, "__dict__")) if type(value).__dictoffset__ else {}
-    for kind in type(value).__mro__:
-        for name, slot in vars(kind).items():
-            if "__slots__" in vars(kind) and _is(slot, types.MemberDescriptorType):
-                try:
-                    found[name] = slot.__get__(value)
-                except AttributeError:  # not set
-                    continue
-    return found
 
 
 def _dotted(attributes: Mapping[str, object]) -> Contents:
@@ -212,7 +201,7 @@ class _Walk:
         elif _is(value, *fingerprints.SCALARS):
             node.kind = "clock" if fingerprints.is_clock_reading(value) else "scalar"
             node.digest, node.brief = fingerprints.of_scalar(value)
-        elif _is(value, *fingerprints.GENERATORS):
+        elif is_generator(value):
             node.kind = "generator"
             node.digest, node.brief = fingerprints.of_generator(value)
         elif _is(value, torch.Tensor, np.ndarray):
@@ -263,7 +252,7 @@ class _Walk:
         if base is dict and count <= _MOST_UNRELATED_ITEMS and not holds_only_arrays:
             node.kind = "object"
         if self._user.has_class(type(value)):
-            contents |= _dotted(_attributes(value))
+            contents |= _dotted(attributes_of(value))
         return contents
 
     def _insides(self, value: Any) -> tuple[Kind, Contents]:
@@ -277,20 +266,20 @@ class _Walk:
         if _is(value, torch.optim.Optimizer):
             return "stateful", _optimizer(value)
         if _is(value, DataLoader):
-            attributes = _attributes(value)
+            attributes = attributes_of(value)
             return "loader", {f".{name}": attributes.get(name) for name in ("dataset", "sampler", "batch_sampler")}
         is_stateful = hasattr(kind, "load_state_dict") and hasattr(kind, "state_dict")
         is_environment = hasattr(kind, "reset") and hasattr(kind, "step")
         node_kind: Kind = "stateful" if is_stateful or is_environment else "object"
         packages = kind.__module__.split(".")
         if self._user.has_class(kind):
-            return node_kind, _dotted(_attributes(value)) | {".__class__": kind}
+            return node_kind, _dotted(attributes_of(value)) | {".__class__": kind}
         if is_stateful and (packages[0] == "torch" or _DT_PACKAGES.intersection(packages)):
             return "stateful", _dotted(value.state_dict())  # these are known to do no more than that
         is_sampler_or_dataset = _is(value, Sampler, Dataset)
         if is_stateful or is_environment or is_sampler_or_dataset or _is(value, *NAMESPACES):
-            parts = _attributes(value).items()
-            public = {name: part for name, part in parts if name[0] != "_" or _is(part, *fingerprints.GENERATORS)}
+            parts = attributes_of(value).items()
+            public = {name: part for name, part in parts if name[0] != "_" or is_generator(part)}
             return node_kind, _dotted(public)
         return "object", self._users_objects_in(value)
 
@@ -301,7 +290,7 @@ class _Walk:
             if type(part) in (list, tuple):
                 inner: Contents = {f"[{number}]": item for number, item in enumerate(part[:_MOST_ITEMS])}  # type: ignore[index]
             else:
-                inner = {} if _is(part, type, types.ModuleType, logging.Logger) else _dotted(_attributes(part))
+                inner = {} if _is(part, type, types.ModuleType, logging.Logger) else _dotted(attributes_of(part))
             for label, item in inner.items():
                 if id(item) not in seen and len(seen) < _MOST_LIBRARY_PARTS and not _is(item, *fingerprints.SCALARS):
                     seen.add(id(item))
@@ -345,7 +334,7 @@ class _Walk:
 
 
 def _optimizer(optimizer: torch.optim.Optimizer) -> Contents:
-    attributes: dict[str, Any] = _attributes(optimizer)
+    attributes: dict[str, Any] = attributes_of(optimizer)
     groups, state = attributes.get("param_groups", []), attributes.get("state", {})
     parameters = [parameter for group in groups for parameter in group["params"]]
     return {

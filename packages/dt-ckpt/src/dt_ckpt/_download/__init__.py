@@ -1,0 +1,1 @@
+"""Optional: ``download`` and ``load_url``."""

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict
 from urllib.parse import unquote, urlsplit
 
-from .._common.atomic import atomic_file
-from .._common.hashing import file_hash, new_hash
-from .._common.paths import local_path
-from .._files.foreign import placeholder_kind
+from .._core.atomic import atomic_file
+from .._core.foreign import placeholder_kind
+from .._core.hashing import file_hash, new_hash
+from .._core.paths import local_path
 
 _ALGORITHM_BY_LENGTH = {32: "md5", 40: "sha1", 64: "sha256"}
 _DIGEST = re.compile(

@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from .._common.atomic import delete, make_folder, sync_folder
-from .._common.checks import whole_number
-from .._common.errors import DownloadError
-from .._common.paths import local_path
+from .._core.atomic import delete, make_folder, sync_folder
+from .._core.checks import whole_number
+from .._core.errors import DownloadError
+from .._core.optional import require
+from .._core.paths import local_path
 from . import cache as _cache
 from .cache import Digest
 from .http import Client, FetchError, check_request, redact_url
-from .lock import download_lock
+from .one_at_a_time import download_lock
 from .partial import partials
 from .progress import Progress
 from .transfer import Fetched, RangeError, Transfer
@@ -97,7 +98,8 @@ def download(
 
 def load_url(url: str | Sequence[str], *, hash: str | None = None, **load_options: Any) -> Any:
     """``download`` into the cache, then ``load``, which takes ``map_location=`` and ``trust=``."""
-    from .._load import load
+    require("load_url", "_torch_files")
+    from .._torch_files.load import load
 
     return load(download(url, hash=hash), **load_options)
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 
-from .._common.hashing import CHUNK
+from .._core.hashing import CHUNK
 from .spans import Span
 
 TIMEOUT = (15.0, 60.0)  # seconds to connect, and of silence

@@ -17,8 +17,8 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from .._common.atomic import delete
-from .._common.hashing import CHUNK
+from .._core.atomic import delete
+from .._core.hashing import CHUNK
 from .http import RemoteVersion
 from .spans import Span, merged, total_bytes
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from .._common.hashing import CHUNK, new_hash
+from .._core.hashing import CHUNK, new_hash
 from . import spans as _spans
 from .cache import Digest
 from .http import Client, FetchError, Response

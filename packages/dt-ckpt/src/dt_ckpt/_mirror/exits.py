@@ -10,10 +10,10 @@ import time
 import weakref
 from typing import TYPE_CHECKING
 
-from .._common.conventions import SAVING_THREAD
-from .._common.errors import exit_with_failure
-from .._common.torch_internals import before_thread_pools_close
-from .._sync.sync import Sync
+from .._checkpointer.background import SAVING_THREAD
+from .._checkpointer.sync.sync import Sync
+from .._core.errors import exit_with_failure
+from .python_internals import before_thread_pools_close
 from .uploads import Uploads
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class ExitGuard:
         """On the other ranks, wait while it is uploading. The ranks do not sync, so this works while one fails."""
         with contextlib.suppress(RuntimeError, ValueError):  # the group has been destroyed, or the store has gone
             sync = Sync("exit", None if self._group is None else self._group())
-            if sync.index == 0 or sync.state.needs_roll_call:
+            if sync.index == 0 or not sync.state.prefix:
                 return
             key, store = f"{sync.state.prefix}/{self._key}", sync.state.connection.store
             while store.add(key, 0) and not sync.peers.dead(sync.ranks[:1]):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from typing import Literal, NamedTuple
 
-from .._common.atomic import atomic_file
-from .._common.checks import check_version
-from .._files.folder import RunFolder
-from .._files.history import History
+from .._checkpointer.folder import RunFolder
+from .._core.atomic import atomic_file
+from .._torch_files.run_format.history import History
 from .protocol import Manifest, Mirror
+from .versions import check_version
 
 _RECORD = ".dt-mirror"
 

@@ -10,16 +10,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._common.atomic import make_folder, staging, temporary_name
-from .._common.errors import CorruptCheckpointError, warn_user
-from .._common.paths import is_url
-from .._files.folder import RunFolder
-from .._files.format import LOCK
-from .._files.history import UNKNOWN_LEG, History
-from .._files.lookup import Checkpoint
-from .._files.retention import Retention
-from .._files.verify import fingerprint, verify
-from .._sync.sync import Sync
+from .._checkpointer.folder import RunFolder
+from .._checkpointer.retention import Retention
+from .._checkpointer.sync.sync import Sync
+from .._core.atomic import make_folder, staging, temporary_name
+from .._core.errors import CorruptCheckpointError, warn_user
+from .._core.lookup import Checkpoint
+from .._torch_files.run_format.format import LOCK, is_url
+from .._torch_files.run_format.history import UNKNOWN_LEG, History
+from .._torch_files.verify import fingerprint, verify
 from . import lineage, small_files
 from .exits import ExitGuard
 from .protocol import Entry, Manifest, Mirror

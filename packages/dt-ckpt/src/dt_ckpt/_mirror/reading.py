@@ -8,9 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._common.errors import truncated_list
-from .._common.paths import is_url
-from .._files.format import NAME, may_be_in_a_mirror
+from .._core.errors import truncated_list
+from .._torch_files.run_format.format import NAME, is_url, may_be_in_a_mirror
 from .protocol import Entry, Mirror
 from .stores import open_store
 

@@ -17,10 +17,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from .._common.atomic import make_folder, staging, temporary_name
-from .._common.errors import say, truncated_list, warn_user
-from .._files.folder import SET_ASIDE, RunFolder
-from .._files.format import NAME
+from .._checkpointer.folder import SET_ASIDE, RunFolder
+from .._core.atomic import make_folder, staging, temporary_name
+from .._core.errors import say, truncated_list, warn_user
+from .._torch_files.run_format.format import NAME
 from .protocol import Mirror, Piece, StoredFile
 
 _PIECE_BYTES = 8 << 20  # also the size of the largest file that is not a log

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from .._common.atomic import delete, make_folder, staging, sync_folder, synced_file, temporary_name
-from .._common.errors import NO_RENAMES
-from .._common.paths import URL
+from .._core.atomic import delete, make_folder, staging, sync_folder, synced_file, temporary_name
+from .._core.errors import NO_RENAMES
+from .._core.paths import URL
 
 _PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 16 << 20, 9000, 4  # on S3, which allows 10,000 parts
 _SECRETS = re.compile(

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from .._common.conventions import SAVING_THREAD
-from .._common.errors import CorruptCheckpointError, say
-from .._files.folder import Stored
-from .._files.lookup import Checkpoint, size_on_disk
-from .._files.retention import Retention, Summary
-from .._files.verify import fingerprint
-from .._sync.requests import start_thread
+from .._checkpointer.background import SAVING_THREAD
+from .._checkpointer.folder import Stored
+from .._checkpointer.retention import Retention, Summary
+from .._checkpointer.sync.requests import start_thread
+from .._core.errors import CorruptCheckpointError, say
+from .._core.lookup import Checkpoint, size_on_disk
+from .._torch_files.verify import fingerprint
 from .protocol import Entry, FencedError, Manifest, Mirror
 from .small_files import SmallFiles
 

@@ -1,0 +1,1 @@
+"""Optional: resuming from checkpoints of earlier format versions."""

@@ -17,19 +17,16 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._common.errors import truncated_list
-from .._files.inspection import differences
-from .._files.trees import NAMESPACES, SCALARS, KeyPath, children, holds_only, is_sharded, leaves, map_leaves, values_of
-from .._files.unread import NOTHING_UNREAD, Unread
-from .._state import memory
-from .._state.built import Program
-from .._state.classes import class_name
-from .._state.handlers.arrays import describe_array
-from .._state.handlers.layers import layers_of, tensors_of
-from .._state.handlers.objects import has_state_dict
-from .._state.handlers.table import Table
-from .._state.nodes import Built
-from .._state.saved import (
+from .._checkpointer.state import memory
+from .._checkpointer.state.built import Program
+from .._checkpointer.state.classes import class_name
+from .._checkpointer.state.digests import digest_tree
+from .._checkpointer.state.handlers.arrays import describe_array
+from .._checkpointer.state.handlers.layers import layers_of, tensors_of
+from .._checkpointer.state.handlers.objects import has_state_dict
+from .._checkpointer.state.handlers.table import Table
+from .._checkpointer.state.nodes import Built
+from .._checkpointer.state.saved import (
     ABSENT,
     DICT,
     FROZEN,
@@ -46,6 +43,19 @@ from .._state.saved import (
     is_entry,
     name_of,
 )
+from .._core.errors import truncated_list
+from .._torch_files.trees import (
+    NAMESPACES,
+    SCALARS,
+    KeyPath,
+    children,
+    holds_only,
+    is_sharded,
+    leaves,
+    map_leaves,
+    values_of,
+)
+from .._torch_files.unread import NOTHING_UNREAD, Unread
 
 # dt 0.2's, each by key path: kinds, sharing, devices, dtypes, initial, unmoved, modes, frozen, classes, orders and
 # settings. A row of "sharing" is a group's first path, an offset into the group's memory, and a view's description.
@@ -220,7 +230,7 @@ class _Conversion:
             return self._identity(a) == self._identity(b)
         first, second = (map_leaves(self._values[path].stored, _local) for path in (a, b))
         are_of_two_ranks = a[0] != b[0] and self._rank > 0  # rank 0's state and this rank's own cannot be compared
-        return are_of_two_ranks or differences(first, second)["differences"] == 0
+        return are_of_two_ranks or digest_tree(first) == digest_tree(second)
 
     # 3. The layout
 

@@ -7,9 +7,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._files.trees import KeyPath
-from .._state.handlers.functions import without_values
-from .._state.saved import ATTRIBUTES, DICT, FUNCTION, PAIRS, RESOURCE, STATEFUL, TENSOR, Record, SavedState
+from .._checkpointer.state.handlers.functions import without_values
+from .._checkpointer.state.saved import (
+    ATTRIBUTES,
+    DICT,
+    FUNCTION,
+    PAIRS,
+    RESOURCE,
+    STATEFUL,
+    TENSOR,
+    Record,
+    SavedState,
+)
+from .._torch_files.trees import KeyPath
 
 _LOADER = "DataLoader"
 

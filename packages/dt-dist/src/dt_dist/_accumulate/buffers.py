@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._collectives.broadcast import send_unchecked
-from .._common.torch_internals import copy_each, own_buffers
-from .._sync.sync import Sync
+from .._core.collectives.broadcast import send_unchecked
+from .._core.sync.sync import Sync
+from .._core.torch_internals import copy_each
+from .torch_internals import own_buffers
 
 _ABSENT = object()
 

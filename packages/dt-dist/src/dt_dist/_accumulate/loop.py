@@ -16,12 +16,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from .._collectives.agreement import Fact, mismatch_error, summary
-from .._common.checks import whole_number
-from .._common.conventions import note_any_world_size
-from .._common.torch_internals import collectives_started
-from .._sync.rank_errors import RankError, name_ranks
-from .._sync.sync import Sync
+from .._core.checks import whole_number
+from .._core.collectives.agreement import Fact, mismatch_error, summary
+from .._core.collectives.leader import working_apart
+from .._core.sync.rank_errors import RankError, name_ranks
+from .._core.sync.sync import Sync
+from .._core.torch_internals import collectives_started
 from . import tree_sum
 from .buffers import Assignment
 from .replica import Replica
@@ -134,22 +134,18 @@ def accumulate(
     replica.buffers.finish([Assignment(*fields) for fields in reports[0].assignments], sync)
     reseed(sum(counts))
     _guard().finish(replica.parameters)
-    note_any_world_size()
+    replica.mark_the_weights()
 
 
 @contextlib.contextmanager
 def _apart_from_other_ranks(sync: Sync) -> Iterator[None]:
     """Ranks have different numbers of microbatches, so a collective would hang. The first one shows it."""
     started = collectives_started(sync.group)
-    if not sync.is_alone:
-        sync.state.working_apart_in = "the inner loop of accumulate"
     try:
-        yield
+        with working_apart(sync, "the inner loop of accumulate"):
+            yield
     except GeneratorExit as error:
         raise _LeftEarlyError(_LEFT_EARLY) from error
-    finally:
-        if not sync.is_alone:
-            sync.state.working_apart_in = None
     if collectives_started(sync.group) != started:
         raise RuntimeError(
             "accumulate: the inner loop has communicated with other ranks. Remove DDP and SyncBatchNorm, and move "

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-from .._collectives.agreement import Fact, check_usable, summary
-from .._common.torch_internals import concatenate, own_parameters
-from .._common.wire import as_bytes
+from .._core.collectives.agreement import Fact, check_usable, summary
+from .._core.tensor_checksum import checksum
 from .buffers import Buffers
+from .torch_internals import concatenate, own_parameters
 from .tree_sum import buckets, gradient_dtype, sum_dtype
 
 
@@ -49,13 +48,21 @@ class Replica:
     def checksum(self) -> int:
         """One checksum over the weights, the buffers, and any gradients that are there already."""
         gradients = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
-        return _checksum(self.parameters, self.buckets) ^ _checksum([*self.buffers.tensors, *gradients])
+        return checksum(_joined([*self.parameters, *self.buffers.tensors, *gradients]))
 
     def facts(self) -> list[Fact]:
         """A checksum for each tensor, to name one that differs between ranks."""
         return [
-            Fact(name, f"{summary(each)} with checksum {_checksum([each]):x}") for name, each in self._all_tensors()
+            Fact(name, f"{summary(each)} with checksum {checksum([each]):08x}") for name, each in self._all_tensors()
         ]
+
+    def mark_the_weights(self) -> None:
+        """Tell a ``Checkpointer`` that holds them that the run is the same at any world size.
+
+        The mark is on their memory, which a state dict shares and which neither a copy nor a pickle takes along.
+        """
+        for parameter in self.parameters:
+            vars(parameter.untyped_storage())["dt_any_world_size"] = True
 
     def take_gradients(self) -> list[Tensor | None]:
         """Return the parameters' gradients, and set them to None."""
@@ -79,12 +86,9 @@ class Replica:
         self.buffers.rewind()
 
 
-@torch.no_grad()
-def _checksum(tensors: list[Tensor], groups: list[list[int]] | None = None) -> int:
-    """It is cheap enough for every step: the bits are summed as integers, on their own device."""
-    sums = []
-    for bucket in groups or buckets(tensors):
-        data = as_bytes(concatenate([tensors[number] for number in bucket]).resolve_conj().resolve_neg())
-        is_aligned = len(data) % 4 == 0 and data.storage_offset() % 4 == 0
-        sums.append((data.view(torch.int32) if is_aligned else data).sum(dtype=torch.int32))
-    return zlib.crc32(repr([total.item() for total in sums]).encode())
+def _joined(tensors: list[Tensor]) -> Iterator[Tensor]:
+    """Each bucket as one vector, since a few large tensors are quicker to read than many small ones."""
+    for bucket in buckets(tensors):
+        with torch.no_grad():
+            vector = concatenate([tensors[number] for number in bucket])
+        yield vector

@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._common.torch_internals import add_each, concatenate, split_like
-from .._common.wire import as_bytes, wire_device
-from .._sync.sync import Sync
+from .._core.collectives.wire import as_bytes, wire_device
+from .._core.sync.sync import Sync
+from .torch_internals import add_each, concatenate, split_like
 
 _BUCKET_BYTES = 4 << 20  # of gradients that travel together
 

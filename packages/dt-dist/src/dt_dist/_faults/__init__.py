@@ -1,0 +1,1 @@
+"""Optional: ``Preemption``, ``shield_worker``, ``Interval`` and ``Watchdog``."""

@@ -8,8 +8,8 @@ import time
 
 import torch.distributed as dist
 
-from .._common.durations import Duration, seconds
-from .._sync.sync import Sync
+from .._core.durations import Duration, seconds
+from .._core.sync.sync import Sync
 from .same_call import POLL_SECONDS, SameCall
 
 _POLLS_PER_PERIOD = 200  # the first rank waits for the others' next poll, so for 0.5% of a period at most

@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterable
@@ -14,19 +15,19 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._common.conventions import SAVING_THREAD, note_preemption
-from .._common.durations import Duration, seconds
-from .._sync.sync import Sync
+from .._core.durations import Duration, seconds
+from .._core.signals import DEFAULT_SIGNALS
+from .._core.sync.sync import Sync
 from .same_call import SameCall
 from .shield import shield_workers
 
-DEFAULT_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
+_SAVING_THREAD = "dt-checkpoint"  # the name of each thread in which dt-ckpt saves or uploads
 
 
 def _wait_for_background_saves() -> None:
     """Schedulers send SIGTERM after their warning. With the old handlers back, it would end the last save."""
     for thread in threading.enumerate():
-        while thread.name == SAVING_THREAD and thread.is_alive():
+        while thread.name == _SAVING_THREAD and thread.is_alive():
             time.sleep(0.01)  # not join, after which a Ctrl-C would keep Python from waiting for the thread at exit
 
 
@@ -113,7 +114,7 @@ class Preemption:
                 self._same_call.request()
             self._has_stopped |= self._same_call.count_call()
         if self._has_stopped:
-            note_preemption()
+            vars(sys)["dt_preempted"] = True  # dt-log's writers report that, perhaps only as the process exits
         return self._has_stopped
 
     def _handle(self, number: int, frame: object) -> None:

@@ -13,10 +13,11 @@ from typing import TypedDict
 
 import torch.distributed as dist
 
-from .._sync.rank_errors import RankError
-from .._sync.rounds import Round
-from .._sync.sync import Sync
-from .._sync.timeouts import Deadline
+from .._core.sync.rank_errors import RankError
+from .._core.sync.rounds import Round
+from .._core.sync.sync import Sync
+from .._core.sync.timeouts import Deadline
+from .own_connection import own_connection
 
 POLL_SECONDS = 0.25
 
@@ -44,7 +45,7 @@ class SameCall:
         self._failure: RankError | None = None
         self._lock = threading.Lock()  # held while the count must stay still
         self._key = sync.next_key(sync.call.lower())
-        self._connection = sync.state.connection.for_a_thread()
+        self._connection = own_connection(sync.state.connection)
         self._requests = 0  # that this rank has answered
 
     @contextlib.contextmanager

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import faulthandler
 import functools
 import itertools
+import math
 import os
 import socket
 import sys
@@ -17,12 +19,13 @@ from typing import NamedTuple, TypedDict
 
 import torch.distributed as dist
 
-from .._common.durations import Duration, seconds
-from .._common.torch_internals import collectives_started
-from .._sync.rank_errors import name_ranks
-from .._sync.rounds import Round
-from .._sync.store import Connection, set_request_timeout
-from .._sync.sync import ROUNDS, Sync
+from .._core.durations import Duration, seconds
+from .._core.sync.rank_errors import contrast, name_ranks
+from .._core.sync.rounds import Round
+from .._core.sync.store import Connection
+from .._core.sync.sync import ROUNDS, Sync
+from .._core.torch_internals import collectives_started
+from .own_connection import own_connection
 
 _ANSWER_SECONDS = 3.0  # how long the ranks' threads get to post their stacks
 
@@ -40,6 +43,8 @@ class _Status(TypedDict):
 
     host: str
     progress: _Progress  # a list once it has travelled
+    torch_collectives: int  # those among its collectives that are not dt's syncs
+    waiting_in: str | None  # a call of dt's
     idle_seconds: float
     stack: str
 
@@ -68,9 +73,10 @@ class Watchdog:
         self._key = ""
         if not self._sync.is_alone:
             self._key = self._sync.next_key("watchdog")
-            self._connection = self._sync.state.connection.for_a_thread()
-            set_request_timeout(self._connection, _ANSWER_SECONDS)
-            self._peers = self._sync.peers.for_a_thread()
+            self._connection = own_connection(self._sync.state.connection)
+            self._connection.set_request_timeout(_ANSWER_SECONDS)
+            self._peers = copy.copy(self._sync.peers)
+            self._peers.connection = self._connection
         self._watched_thread = threading.get_ident()
         self._ticked = time.monotonic()
         self._done = threading.Event()
@@ -120,10 +126,15 @@ class Watchdog:
     def _own_status(self) -> _Status:
         frame = sys._current_frames().get(self._watched_thread)
         sync = self._sync
-        collectives = 0 if sync.is_alone else sync.state.keys_used[ROUNDS] + collectives_started(sync.group)
+        syncs, torch_collectives, waiting_in = 0, 0, None
+        if not sync.is_alone:
+            syncs, waiting_in = sync.state.keys_used[ROUNDS], sync.state.waiting_in
+            torch_collectives = collectives_started(sync.group)
         return _Status(
             host=socket.gethostname(),
-            progress=_Progress(collectives, self._ticks, _inside_torch_distributed(frame)),
+            progress=_Progress(syncs + torch_collectives, self._ticks, _inside_torch_distributed(frame)),
+            torch_collectives=torch_collectives,
+            waiting_in=waiting_in,
             idle_seconds=time.monotonic() - self._ticked,
             stack="".join(traceback.format_stack(frame, limit=20)),
         )
@@ -154,6 +165,14 @@ def _inside_torch_distributed(frame: FrameType | None) -> bool:
     return frame is not None and str(frame.f_globals.get("__name__")).startswith("torch.distributed")
 
 
+def _calls_that_wait(statuses: dict[int, _Status]) -> dict[int, str]:
+    """The ranks that wait in a call of dt's, and those that have begun a collective which none of them has."""
+    calls = {rank: status["waiting_in"] for rank, status in statuses.items() if status["waiting_in"] is not None}
+    begun = max((statuses[rank]["torch_collectives"] for rank in calls), default=math.inf)
+    ahead = [rank for rank, status in statuses.items() if status["torch_collectives"] > begun]
+    return calls | dict.fromkeys(ahead, "a collective of torch's, such as DDP's backward pass")
+
+
 def _explain(statuses: dict[int, _Status], ranks: list[int], describe: Callable[[set[int]], str]) -> str:
     """The report. The laggard is a rank that does not answer, or else the one that has made the least progress."""
     progress = {rank: _Progress(*statuses[rank]["progress"]) for rank in sorted(statuses)}
@@ -162,6 +181,8 @@ def _explain(statuses: dict[int, _Status], ranks: list[int], describe: Callable[
     if silent := set(ranks) - statuses.keys():
         who = describe(silent)
         finding = f"The laggard is {who}: dead, outside the block, or stuck holding the GIL."
+    elif len(set((calls := _calls_that_wait(statuses)).values())) > 1:
+        finding = f"The ranks are in different calls: {contrast(calls)}. Make the same calls on all ranks."
     elif len(behind) < len(ranks) or len(ranks) == 1:
         finding = f"The laggard is {name_ranks(behind)} (on {statuses[behind[0]]['host']})."
     else:

@@ -2,15 +2,15 @@
 
 from torch.distributed import is_initialized as initialized
 
-from .._collectives.tensors import all_reduce
-from .._common.rank import local_rank as get_local_rank
-from .._common.rank import rank as get_rank
-from .._common.rank import world_size
-from .._ddp import ddp_sync
-from .._launch.world import cleanup
-from .._rank_helpers import is_distributed
-from .._rank_helpers import is_local_main as is_local_master
-from .._rank_helpers import is_main as is_master
+from .._core.collectives.tensors import all_reduce
+from .._core.ddp import ddp_sync
+from .._core.launch.world import cleanup
+from .._core.rank import rank as get_rank
+from .._core.rank import world_size
+from .._core.rank_helpers import is_distributed
+from .._core.rank_helpers import is_local_main as is_local_master
+from .._core.rank_helpers import is_main as is_master
+from .._core.rank_helpers import local_rank as get_local_rank
 from ._arrays import freeze_joints, mean_flat, to_numpy, to_torch
 from ._decorators import for_visualize, local_master_only, master_only
 from ._devices import dev, set_gpu_id, setup_dist

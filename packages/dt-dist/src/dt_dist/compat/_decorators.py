@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from .._collectives.leader import run_on_main
-from .._rank_helpers import is_local_main, is_main
-from .._sync.sync import Sync
+from .._core.collectives.leader import run_on_main
+from .._core.rank_helpers import is_local_main, is_main
+from .._core.sync.sync import Sync
 from ._exchange import barrier
 
 T = TypeVar("T")

@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._collectives import broadcast as _broadcast
-from .._collectives import tensors as _collectives
-from .._collectives.objects import all_gather_object
-from .._collectives.tensors import all_reduce
-from .._sync.sync import Sync
+from .._core.collectives import barrier as _barrier
+from .._core.collectives import broadcast as _broadcast
+from .._core.collectives import tensors as _collectives
+from .._core.collectives.objects import all_gather_object
+from .._core.collectives.tensors import all_reduce
+from .._core.sync.sync import Sync
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ T = TypeVar("T")
 def barrier() -> None:
     """Wait for all ranks, if there is a group."""
     if dist.is_initialized():
-        _collectives.barrier()
+        _barrier.barrier()
 
 
 def broadcast_tensors(tensors: Iterable[Tensor], src: int = 0) -> None:

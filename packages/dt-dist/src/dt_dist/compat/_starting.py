@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from .._common import rank as _rank
-from .._launch import world as _world
-from .._launch.world import cleanup
+from .._core import rank as _rank
+from .._core.launch import world as _world
+from .._core.launch.world import cleanup
 from ._devices import set_gpu_id
 from ._exchange import barrier
 

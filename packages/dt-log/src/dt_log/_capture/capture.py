@@ -14,10 +14,10 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from .._common import rank as _rank
-from .._common.paths import local_path
-from .._common.switch import Switch
-from .tee import Tee, format_traceback, restart_banner
+from .._core import rank as _rank
+from .._core.console.tee import Tee, format_traceback, restart_banner
+from .._core.paths import local_path
+from .._core.switch import Switch
 
 _DRAIN_SECONDS = 10
 _READY, _DRAIN, _DRAIN_AND_STOP = b"r", b"d", b"c"  # the messages of relay.py

@@ -23,7 +23,7 @@ import time
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .logfile import Lines
+    from .._core.console.logfile import Lines
 
 _CHUNK = 1 << 16
 _MOST_DRAINED_BYTES = 4 << 20
@@ -103,7 +103,8 @@ def main(name: str, log: int, control: int, *ends: int) -> None:
     """Serve until the channels close."""
     for number in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXFSZ"):
         signal.signal(getattr(signal, number), signal.SIG_IGN)  # schedulers signal every process of a job
-    logfile = runpy.run_path(os.path.join(os.path.dirname(__file__), "logfile.py"))  # a script has no package
+    folder = os.path.dirname(os.path.dirname(__file__))
+    logfile = runpy.run_path(os.path.join(folder, "_core", "console", "logfile.py"))  # a script has no package
     channels: list[Channel] = []
 
     def warn_on_stderr(text: str) -> None:

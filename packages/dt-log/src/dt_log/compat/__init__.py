@@ -1,9 +1,9 @@
 """Logging helpers under the names and call shapes that copied ``utils.py`` files use."""
 
-from .._common.clock import TimerError, time_str
-from .._console.printing import print0
-from .._console.printing import print0 as mprint
-from .._console.progress import tqdm0
+from .._core.clock import TimerError, time_str
+from .._core.console.printing import print0
+from .._core.console.printing import print0 as mprint
+from .._core.console.progress import tqdm0
 from ._board import DistLogger, TensorboardLogger
 from ._console import Logger, SyncPrint, Timer, echo, init_distributed_mode, prGreen, print0once, printonce, prRed
 from ._meters import MetricLogger, SmoothedValue

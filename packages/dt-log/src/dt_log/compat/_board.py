@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any, SupportsFloat
 
-from .._common.paths import local_path
-from .._metrics.scalars import read_by_name, snapshot_scalars
-from .._writers.tensorboard import as_picture, finite_values, summary_writer_class
+from .._core.metrics.scalars import read_by_name, snapshot_scalars
+from .._core.paths import local_path
+from .._core.writers.tensorboard import as_picture, finite_values, summary_writer_class
 
 
 class _Nothing:

@@ -8,14 +8,14 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from .._capture.tee import Recording, restart_banner
-from .._common import clock as _clock
-from .._common.paths import local_path
-from .._common.switch import Switch
-from .._common.tee_stream import TeeStream
-from .._console.printing import is_main_rank, print0, print_is_routed, print_once
-from .._console.routing import caller, route_print
-from .._sync.sync import Sync
+from .._core import clock as _clock
+from .._core.console.printing import is_main_rank, print0, print_is_routed, print_once
+from .._core.console.routing import caller, route_print
+from .._core.console.tee import Recording, restart_banner
+from .._core.console.tee_stream import TeeStream
+from .._core.metrics.gathering import check_group
+from .._core.paths import local_path
+from .._core.switch import Switch
 
 
 def printonce(*args: object, id: Hashable | None = None, **print_kwargs: Any) -> None:
@@ -114,7 +114,7 @@ def init_distributed_mode(
             f"This init_distributed_mode takes a folder, got a {type(local_out_path).__name__}. For the one that takes "
             "the parsed arguments and starts the group, use dt_dist.compat.init_distributed_mode."
         )
-    Sync("init_distributed_mode")  # raises if several ranks were launched and have no group
+    check_group("init_distributed_mode", None)
     _mode.close()
     _mode._undo.enter_context(route_print(local=True))
     if local_out_path and is_main_rank(local=not only_sync_master):

@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
-from .._common.checks import whole_number
-from .._common.clock import clock_time
-from .._metrics import logger as _metrics
-from .._metrics import meter as _meter
-from .._metrics.throughput import peak_memory
-from .._sync.sync import Sync
+from .._core import rank as _rank
+from .._core.checks import whole_number
+from .._core.clock import clock_time
+from .._core.metrics import logger as _metrics
+from .._core.metrics import meter as _meter
+from .._core.metrics.gathering import merge_over_ranks
+from .._core.metrics.throughput import peak_memory
 
 T = TypeVar("T")
 
@@ -67,9 +68,10 @@ class SmoothedValue(_meter.SmoothedValue):
 
 def _synchronize(meters: Mapping[str, SmoothedValue]) -> None:
     """A name that only other ranks have is looked up too, so a ``defaultdict`` gains it."""
-    sync = Sync("synchronize_between_processes")
-    by_rank = sync.all_gather({name: meter._own_sums() for name, meter in meters.items()})
-    for name, others in _meter.merge_by_name(by_rank[rank] for rank in sync.ranks if rank != sync.rank).items():
+    own_sums = {name: meter._own_sums() for name, meter in meters.items()}
+    by_rank = merge_over_ranks("synchronize_between_processes", own_sums, list, None)
+    del by_rank[_rank.rank()]
+    for name, others in _meter.merge_by_name(by_rank).items():
         meters[name]._others = list(others)
 
 

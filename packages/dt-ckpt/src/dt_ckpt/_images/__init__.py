@@ -1,0 +1,1 @@
+"""Optional: ``pack_images``."""

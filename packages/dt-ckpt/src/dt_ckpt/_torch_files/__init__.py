@@ -1,0 +1,1 @@
+"""Optional: ``save``, ``load``, ``verify`` and ``load_weights``."""

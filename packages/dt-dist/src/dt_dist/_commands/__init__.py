@@ -1,0 +1,1 @@
+"""Optional: the ``dt-dist`` command."""

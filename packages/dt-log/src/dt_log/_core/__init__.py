@@ -1,0 +1,1 @@
+"""Printing, ``Tee``, metrics, and writers for files. Every copy of the package needs this folder."""

@@ -1,0 +1,81 @@
+"""The log, in the run's folder, of all that is meant for one run of a tracker.
+
+In format version 1, the first line is ``{"version": 1, "id": "1f2e...", "given_id": null}``, and after a rollback it
+has a ``branch`` too. Each start of the job adds ``{"start": 500}``, and each write a point.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .._core.versions import check_version
+from .._core.writers import lines
+from .._core.writers.point_log import Point, PointLog, Row, as_line
+
+
+class Identity(NamedTuple):
+    """What names a tracker's run."""
+
+    id: str
+    given_id: str | None  # the user's, which a new history may have left
+    branch: str | None = None  # the rollback that it began with
+
+    @property
+    def run_id(self) -> str:
+        """The id in the tracker."""
+        return self.id if self.branch is None else f"{self.id}-{self.branch}"
+
+
+class Journal(PointLog):
+    """It only grows. Its attributes are those of the last ``refresh``."""
+
+    identity: Identity
+    last_start: int
+    last_steps: dict[str, int]  # by name
+
+    def refresh(self) -> None:
+        """Read all of it."""
+        super().refresh()
+        rows = (line.row for line in self._read(self._index.mark_before(-1)) if line.row is not None)
+        header = next(rows, {})
+        check_version(str(self.path), header, version=1, package="dt-log")
+        self.identity = Identity(header["id"], header.get("given_id"), header.get("branch"))
+        self.last_start, self.last_steps = 0, {}
+        for row in rows:
+            self._count(row)
+
+    def _count(self, row: Row) -> None:
+        self.last_start = row.get("start", self.last_start)
+        self.last_steps |= dict.fromkeys(row.get("values", ()), row.get("step", 0))
+
+    def append_row(self, row: Row) -> None:
+        """Add a start or a point."""
+        super().append_row(row)
+        self._count(row)
+
+    def switch_to(self, identity: Identity, past: Iterable[Point]) -> bool:
+        """Become the journal that was put away under this id, or else a new one with that past. True if it is new."""
+        wanted = self.path.with_suffix(f".{_file_name(identity)}.jsonl")
+        if is_new := not wanted.exists():
+            header = {"version": 1, **identity._asdict()}
+            lines.replace(wanted, map(as_line, itertools.chain([header], (point._asdict() for point in past))))
+        if self.path.exists():
+            with open(self.path, "rb") as file:
+                lines.replace(self.path.with_suffix(f".{_file_name(self.identity)}.jsonl"), file)
+        os.replace(wanted, self.path)
+        self.refresh()
+        return is_new
+
+
+def _file_name(identity: Identity) -> str:
+    return "".join(letter if letter.isalnum() else "-" for letter in identity.run_id)[-100:]
+
+
+def as_point(line: bytes) -> Point | None:
+    """Parse a journal's line. Returns None for a line that is not a point."""
+    row = json.loads(line)
+    return Point(**row) if "values" in row else None

@@ -1,0 +1,1 @@
+"""Seeding, and stacked generators. Every copy of the package needs this folder."""

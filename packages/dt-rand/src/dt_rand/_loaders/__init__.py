@@ -1,0 +1,1 @@
+"""Optional: ``step_loader``, ``StepSampler``, ``Mixture`` and ``ResumableLoader``."""
