@@ -34,8 +34,8 @@ def _checkpoint(folder, tensors, size):
     return lambda: (ckpt.save(next(steps)), ckpt.resume())
 
 
-def _pruning(folder, files):
-    ckpt, steps = dt_ckpt.Checkpointer(folder / str(files), {}, keep_last=files), itertools.count()
+def _saving_beside(folder, files, **rules):
+    ckpt, steps = dt_ckpt.Checkpointer(folder / f"{files}-{len(rules)}", {}, **rules), itertools.count()
     for _ in range(files):
         ckpt.save(next(steps))
     return lambda: ckpt.save(next(steps))
@@ -105,7 +105,7 @@ def rows():
             "20 meters: 100 updates and `reduce`": lambda n: _meters(20 * n),
             "300 tensors: save and resume": lambda n: _checkpoint(folder, 300 * n, 1024),
             "64 MiB: save and resume": lambda n: _checkpoint(folder, 16, 4 * MIB * n),
-            "100 kept files: save and prune": lambda n: _pruning(folder, 100 * n),
+            "100 kept files: save and prune": lambda n: _saving_beside(folder, 100 * n, keep_last=100 * n),
             "50 MiB: `download`": lambda n: _download(folder, stack, 50 * n),
             "1,024 ids: `KeyedNoise.randn`": lambda n: lambda: dt_rand.KeyedNoise(0).randn(range(1024 * n), (128,)),
             "256 samples: a `step_loader` batch": lambda n: (
@@ -115,6 +115,8 @@ def rows():
         }
         for label, make in usual.items():
             yield _row(label, *_scaled(make))
+        times = interleave({"ours": _saving_beside(folder, 2000), "100 files": _saving_beside(folder, 100)}, 25)
+        yield compare("A save that keeps all of 2,000 files", times, limit=["100 files"], within={"100 files": 1.1})
         for label, result in dt_dist.spawn(_on_two_ranks, 2, timeout=600, backend="gloo")[1].items():
             yield _row(f"{label}: `broadcast_tensors`", *result)
         two, eight = (dt_dist.spawn(_collectives, n, folder / f"{n}r", timeout=600, backend="gloo")[0] for n in (2, 8))

@@ -1,7 +1,9 @@
+import itertools
 import json
 import math
 import os
 import re
+import shutil
 import socket
 import sys
 import time
@@ -15,7 +17,7 @@ from PIL import Image
 import dt_ckpt
 from dt_ckpt._commands.cli import main
 
-from ..programs import run
+from ..programs import ROOT, run
 
 
 @pytest.fixture
@@ -134,3 +136,54 @@ def test_pack_images(tmp_path):
             dt_ckpt.pack_images(folder)
     assert path.read_bytes() == before
     assert len(os.listdir(tmp_path)) == 2
+
+
+def test_show_and_diff_of_some_entries(tmp_path, call):
+    for name, loss in [("a", 1), ("b", 2)]:
+        model = torch.nn.ModuleDict({"head": torch.nn.PReLU(), "body": torch.nn.PReLU()})
+        with dt_ckpt.Checkpointer(tmp_path / name, {"model": model}, per_rank={"meters": {"loss": loss}}) as ckpt:
+            model.body.temperature = loss
+            ckpt.save(1)
+    runs = tmp_path / "a", tmp_path / "b"
+    statuses = {entry: call("diff", *runs, "--entry", entry)[0] for entry in ("model.head", "model", "meters")}
+    assert statuses == {"model.head": 0, "model": 1, "meters": 1}
+    assert list(call("show", runs[0], "--entry", "model.head", "--entry", "step")[1]) == ["model.head.weight", "step"]
+    status, found = call("diff", *runs, "--entry", "mode")
+    assert status == 1
+    assert "model, step, meters" in found["error"]
+
+
+def test_load_takes_a_runs_folder_for_its_newest_checkpoint(folder):
+    assert dt_ckpt.load(folder)["step"] == 200
+    with dt_ckpt.Checkpointer(folder / "new", {}) as ckpt:
+        ckpt.resume()
+    with pytest.raises(FileNotFoundError, match="not saved"):
+        dt_ckpt.load(folder / "new")
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_list_of_checksums_as_an_editor_saves_it(tmp_path, call, version):
+    folder = shutil.copytree(ROOT / "tests/fixtures" / version / "sharded", tmp_path / "run")
+    [checksums] = folder.glob("*/*SUMS")
+    lines = checksums.read_text().splitlines()
+    checksums.write_text("\r\n".join([*(f"{line}  " for line in lines), "", " ", ""]), "utf-8-sig")
+    assert [row["status"] for row in call("verify", folder)[1]] == ["valid"]
+    checksums.write_text("\n".join([*lines, "stray words here"]))
+    assert [row["status"] for row in call("verify", folder)[1]] == ["damaged"]
+
+
+@pytest.mark.parametrize("program", ["basic", "nested", "sharded", "loaders"])
+def test_diff_on_equal_runs_of_different_releases(call, program):
+    *earlier, newest = sorted(ROOT.glob(f"tests/fixtures/runs/*/{program}"))
+    for first, second in itertools.combinations([*earlier, newest], 2):
+        assert call("diff", first, second)[0] == 0
+
+
+def test_diff_between_releases_still_sees_values_and_missing_tensors(tmp_path, call):
+    old = ROOT / "tests/fixtures/runs/0.2.0/basic"
+    content = dt_ckpt.load(ROOT / "tests/fixtures/runs/0.3.0/basic")
+    content["model"].popitem()
+    content["optimizer"]["param_groups"][0]["lr"] *= 2
+    dt_ckpt.save(content, tmp_path / "new.pt")
+    status, found = call("diff", old, tmp_path / "new.pt")
+    assert (status, found["differences"]) == (1, 2)

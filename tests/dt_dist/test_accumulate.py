@@ -300,3 +300,17 @@ def test_the_seeds_are_pinned():
     draws = [torch.initial_seed() for _ in dt_dist.accumulate(nn.Linear(1, 1), [0, 1], seed=0, step=3)]
     key = int.from_bytes(hashlib.sha256(b"accumulate 1 0").digest()[4:8], "little")
     assert draws == [key + 9, key + 10]
+
+
+def _other_weights(rank, change):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4, bias=False).to(device())
+    if rank == 1:
+        model.weight.data = change(model.weight.data).contiguous()
+    with pytest.raises(dt_dist.TensorMismatchError, match="'weight'"):
+        next(dt_dist.accumulate(model, [0], seed=0, step=0))
+
+
+@pytest.mark.parametrize("change", [torch.neg, torch.t])
+def test_weights_that_differ_only_in_sign_or_order(ranks, change):
+    ranks.run(2, _other_weights, change)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import dt_dist
-from dt_dist import _ddp
+from dt_dist._core import buckets
 
 from ..ranks import device, patch
 
@@ -64,7 +64,7 @@ def test_stock_ddp_does_not(ranks):
 def _fallback(rank):
     with pytest.warns(UserWarning, match="with static_graph"):
         dt_dist.ddp(Net().to(device()), static_graph=True)
-    patch(_ddp.buckets, "can_regroup", lambda module: False)
+    patch(buckets, "can_regroup", lambda module: False)
     with pytest.warns(UserWarning, match="find_unused_parameters=True"):
         return _resumes_exactly(rank, {})
 

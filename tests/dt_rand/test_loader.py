@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import dt_rand
-from dt_rand import StepSampler, _order, step_loader
+from dt_rand import StepSampler, step_loader
+from dt_rand._loaders import order as _order
 
 
 class Augmented(torch.utils.data.Dataset):

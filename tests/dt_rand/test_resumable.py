@@ -415,3 +415,27 @@ def test_a_hugging_face_stream_with_a_shuffle_buffer(ranks, tmp_path, workers):
     assert first[0] != first[1]
     for epoch in (0, 1):
         assert sorted(first[epoch] + second[epoch]) == list(range(24))
+
+
+class LeastSeenFirst:
+    """A sampler that keeps a count for each of many samples."""
+
+    def __init__(self):
+        self.seen = dict.fromkeys(range(70_000), 0)
+
+    def __iter__(self):
+        for index in sorted(self.seen, key=self.seen.get)[:4]:
+            self.seen[index] += 1
+            yield index
+
+
+@pytest.mark.parametrize("stop", [4, 6])
+def test_a_sampler_that_counts_in_a_long_dict(stop):
+    def new():
+        return ResumableLoader(DataLoader(range(70_000), None, sampler=LeastSeenFirst()))
+
+    first, second = new(), new()
+    batches = itertools.chain.from_iterable(itertools.repeat(first))
+    assert list(itertools.islice(batches, stop)) == list(range(stop))
+    second.load_state_dict(first.state_dict())
+    assert [*second, *second] == list(range(stop, 8 if stop == 4 else 12))

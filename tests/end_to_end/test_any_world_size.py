@@ -58,3 +58,37 @@ def test_it_ends_with_the_same_bits_and_says_nothing(ranks, tmp_path):
         assert -signal.SIGKILL in [outcome.status for outcome in outcomes], outcomes
         assert not outcomes[0].output
     assert set(ranks.run(ranks.fit(4), _train, tmp_path / "killed", None, 0)) == {unbroken}
+
+
+class Trainer:
+    def __init__(self):
+        self.model = nn.Linear(1, 1)
+
+    def state_dict(self):
+        return self.model.state_dict()
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state)
+
+
+def _two_runs(rank, out):
+    """Only the first uses accumulate. Each gives the draw that follows its resume."""
+    draws = []
+    for name in ("accumulated", "plain"):
+        torch.manual_seed(0)
+        trainer = Trainer()
+        with dt_ckpt.Checkpointer(out / name, {"trainer": trainer}) as ckpt:
+            step = ckpt.resume()
+            draws.append(torch.rand(()).item())
+            for x in dt_dist.accumulate(trainer.model, [torch.ones(1)], seed=0, step=step) if name != "plain" else ():
+                trainer.model(x).backward()
+            trainer.model.zero_grad()
+            ckpt.save(step + 1)
+    return draws
+
+
+def test_only_the_run_that_uses_accumulate_counts_as_one_for_any_world_size(ranks, tmp_path):
+    ranks.run(1, _two_runs, tmp_path)
+    first, second = ranks.outcomes(2, _two_runs, tmp_path)
+    assert [a == b for a, b in zip(first.value, second.value, strict=True)] == [True, False]
+    assert first.output.count("world size 1 -> 2") == 1

@@ -248,3 +248,33 @@ def test_torchrun_restarts_a_script_that_makes_its_own_group(tmp_path):
     output = run([*torchrun(2, "--max-restarts=1"), script(tmp_path, source), tmp_path], env=env)
     assert output.count("attempt 1 ended") == 2
     assert dt_ckpt.latest(tmp_path).step == 3
+
+
+def _only_rank_0_has_a_checkpointer(rank, folder):
+    if rank == 0:
+        assert dt_ckpt.Checkpointer(folder, {}, read_only=True).best is None
+    meters = dt_log.MetricLogger()
+    meters.update(x=rank)
+    return meters.reduce()
+
+
+def test_meters_use_the_sync_only_once_all_ranks_have_it(ranks, tmp_path):
+    assert ranks.run(2, _only_rank_0_has_a_checkpointer, tmp_path, group_timeout=10) == [{"x": 0.5}] * 2
+
+
+def _late_for_the_roll_call(rank, folder):
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    ckpt = dt_ckpt.Checkpointer(folder, {})
+    set_timeout(1)
+    if rank != 2:
+        with pytest.raises(RuntimeError, match="resume: rank 2 did not arrive"):
+            ckpt.resume()
+        (folder.parent / f"{rank} gave up").touch()
+    wait_until(lambda: len(list(folder.parent.glob("* gave up"))) == 2)
+    set_timeout(60)
+    ckpt.save(ckpt.resume() + 1)
+    return ckpt.resume()
+
+
+def test_the_first_call_under_torchrun_names_a_late_rank_and_can_be_repeated(ranks, tmp_path):
+    assert ranks.run(3, _late_for_the_roll_call, tmp_path / "run") == [1, 1, 1]

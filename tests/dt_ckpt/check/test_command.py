@@ -128,6 +128,6 @@ def test_a_script_with_no_dt_under_torchrun_with_the_users_sitecustomize(tmp_pat
 
 def test_a_normal_run_imports_none_of_it():
     assert (
-        python("import sys, dt_ckpt; dt_ckpt.Checkpointer; print([n for n in sys.modules if 'ckpt._check' in n])")
+        python("import sys, dt_ckpt; dt_ckpt.Checkpointer; print([n for n in sys.modules if 'ckpt._check.' in n])")
         == "[]\n"
     )

@@ -6,6 +6,7 @@ import pathlib
 import shutil
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -360,3 +361,16 @@ def test_a_checkpoint_that_cannot_be_pruned_costs_only_a_warning(tmp_path, monke
         assert ckpt.resume() == 2
         ckpt.save(3)
     assert [found.step for found in dt_ckpt.list_checkpoints(tmp_path)] == [3]
+
+
+def test_a_save_lists_the_folder_only_if_something_else_has_changed_it(tmp_path, monkeypatch):
+    ckpt, listed, listdir = Checkpointer(tmp_path, {}), [], os.listdir
+    ckpt.save(1)
+    monkeypatch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
+    for step in (2, 3, 3):
+        ckpt.save(step)
+    assert listed == []
+    time.sleep(0.02)  # a folder's time is as coarse as the kernel's tick
+    Checkpointer(tmp_path, {}).save(9)
+    with pytest.raises(ValueError, match="already holds step 9"):
+        ckpt.save(4)

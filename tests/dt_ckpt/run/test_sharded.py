@@ -14,7 +14,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import dt_ckpt
-from dt_ckpt import Checkpointer, _cli
+from dt_ckpt import Checkpointer
+from dt_ckpt._commands import cli as _cli
 
 from ...disks import full_disk
 from ...programs import ROOT

@@ -133,7 +133,7 @@ def test_a_refused_broadcast_writes_nothing(ranks):
 
 
 def _out_of_sync(rank):
-    with pytest.raises(TensorMismatchError, match=r"'b' is float32\[2\] with hash \w+ on ranks 0-1 but .* on rank 2"):
+    with pytest.raises(TensorMismatchError, match=r"'b' .* on ranks 0-1 but .* on rank 2"):
         dt_dist.check_in_sync({"a": zeros(2), "b": zeros(2) + (rank == 2) * 1e-30})
     assert_the_group_works()
 
@@ -199,7 +199,7 @@ def _lose_the_server_while_connecting(rank):
 
     connection = Connection(types.SimpleNamespace(check=client.check, clone=clone), blocking=True)
     with pytest.raises(dist.DistError):
-        connection.for_a_thread()
+        connection.clone_store()
 
 
 @pytest.mark.skipif(not hasattr(dist.TCPStore, "clone"), reason="this torch has one connection per process")

@@ -1,4 +1,5 @@
 import ctypes
+import re
 import socket
 import time
 
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import dt_dist
+from dt_dist._faults import watchdog as watchdog_module
 
 from ...ranks import device, patch
 
@@ -16,7 +18,7 @@ def stuck_in_user_code(hold_gil):
 
 
 def _stall(rank, hold_gil):
-    patch(dt_dist._faults.watchdog, "_ANSWER_SECONDS", 1.5)
+    patch(watchdog_module, "_ANSWER_SECONDS", 1.5)
     dt_dist.init()
     dist.barrier()
     with dt_dist.Watchdog(1.5) as watchdog:
@@ -64,3 +66,20 @@ def _stall_in_the_store(rank):
 @pytest.mark.skipif(not hasattr(dist.Store, "clone"), reason="this torch has one store connection per process")
 def test_ranks_that_wait_in_the_store_are_not_the_laggards(ranks):
     assert "The laggard is rank 2 " in ranks.outcomes(3, _stall_in_the_store)[0].output
+
+
+def _skip_a_backward_pass(rank, layers):
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(layers))).to(device())
+    model = dt_dist.ddp(model, bucket_cap_mb=0.01)
+    with dt_dist.Watchdog(1.5):
+        loss = model(torch.ones(64, device=device())).sum()
+        if rank == 0:
+            loss.backward()
+            loss.item()
+        dt_dist.barrier()
+
+
+@pytest.mark.parametrize("layers", [1, 4], ids=["one bucket", "several"])
+def test_ranks_that_wait_in_different_calls(ranks, layers):
+    for outcome in ranks.outcomes(2, _skip_a_backward_pass, layers):
+        assert re.search("different calls: .*DDP.* on rank 0 but barrier on rank 1", outcome.output)

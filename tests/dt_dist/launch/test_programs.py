@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dt_dist
-from dt_dist import _cli
+from dt_dist._commands import cli as _cli
 
 from ...programs import Program, run, script, torchrun
 from ...ranks import free_port

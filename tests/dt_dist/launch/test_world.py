@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import socket
 import time
@@ -108,7 +109,7 @@ def test_a_port_in_use_is_named(ranks):
 
 def test_a_rank_that_never_starts_is_named(ranks):
     [outcome] = ranks.outcomes(1, _init, 1, group=False, env=lambda _: {"WORLD_SIZE": "3"})
-    assert "ranks 1-2 of 3 did not start within 1 s" in outcome.error
+    assert re.search("RankError: init: ranks 1-2 .* 1 s", outcome.error)
 
 
 def _cleanup_beside_a_dead_peer(rank, backend):
@@ -139,7 +140,7 @@ def test_the_device_is_selected_before_the_group(monkeypatch, asked, backend, ki
     monkeypatch.setattr(gpus, "set_device", calls.set_device)
     monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
     monkeypatch.setattr(dist, "init_process_group", calls.init_process_group)
-    monkeypatch.setattr(_world._groups, "state_of", mock.Mock())
+    monkeypatch.setattr(_world, "_prepare_syncs", mock.Mock())
     monkeypatch.setattr(_world, "_describe", lambda: None)
     dt_dist.init(asked)
     dt_dist.cleanup()

@@ -100,7 +100,7 @@ def _agree_on_a_choice(
                 run.mirroring.fetch_if_newer(step, damaged, read_only=read_only)
             choice = _choose(run.folder, step, damaged, sync)
             if choice is None:
-                _raise_unless_new_run(run, step, damaged)
+                _raise_unless_new_run(run, step, damaged, read_only)
         views.sent = _FolderView(choice, sync.index > 0 and bool(run.folder.checkpoints()))
     seen = [_FolderView(*fields) for fields in views.received]
     if seen[0].choice is not None:
@@ -135,9 +135,9 @@ def _set_aside(folder: RunFolder, damaged: dict[str, str], resumed_step: int, re
             warn_user(f"{problem} It is now {new_path}; resuming from step {resumed_step}.")
 
 
-def _raise_unless_new_run(run: Run, step: int | None, damaged: dict[str, str]) -> None:
+def _raise_unless_new_run(run: Run, step: int | None, damaged: dict[str, str], read_only: bool) -> None:
     folder, mirroring = run.folder, run.mirroring
-    if step in (None, 0) and not damaged:
+    if not damaged and (step is None or (step == 0 and not read_only)):
         return
     steps = {found.step for found in folder.checkpoints()}
     if mirroring is not None:

@@ -180,9 +180,11 @@ def _diff(args: argparse.Namespace) -> _Result:
     from .inspection import differences
 
     found = differences(_load(args.first, args.trust), _load(args.second, args.trust), args.entry)
-    config = [f"config: {mention['key']}: {mention['how']}" for mention in found["config"]]
+    notes = [f"config: {mention['key']}: {mention['how']}" for mention in found["config"]]
+    if count := found.get("not_compared"):
+        notes.append(f"not compared, since the files have different format versions: {count} values")
     if found["differences"] == 0:
-        return _Result(found, ["the state is identical", *config] if config else ["identical"])
+        return _Result(found, ["the state is identical", *notes] if notes else ["identical"])
     lines = [f"{found['differences']} values differ"]
     for entry, summary in found["entries"].items():
         largest = "" if summary["largest"] is None else f", by up to {summary['largest']}"
@@ -190,7 +192,7 @@ def _diff(args: argparse.Namespace) -> _Result:
     for label, mention in (("first", found["first"]), ("largest", found["largest"])):
         if mention is not None:
             lines.append(f"{label}: {mention['key']}: {mention['how']}")
-    return _Result(found, [*lines, *config], 1)
+    return _Result(found, [*lines, *notes], 1)
 
 
 def _check(args: argparse.Namespace) -> _Result:

@@ -19,7 +19,7 @@ from .._core.errors import truncated_list
 from .._torch_files.run_format.format import PRIVATE
 from .._torch_files.run_format.packing import unpacked
 from .._torch_files.run_format.secrets import without_secrets
-from .._torch_files.trees import KeyPath, dotted, leaves, map_leaves
+from .._torch_files.trees import KeyPath, dotted, leaves, map_leaves, value_at
 
 
 class Mention(TypedDict):
@@ -37,7 +37,11 @@ class EntrySummary(TypedDict):
     largest: str | None  # as text, since strict JSON has no infinity
 
 
-class Differences(TypedDict):
+class _BetweenFormats(TypedDict, total=False):
+    not_compared: int  # how many values only one of the two format versions holds
+
+
+class Differences(_BetweenFormats):
     """What ``dt-ckpt diff --json`` prints."""
 
     differences: int
@@ -197,11 +201,33 @@ def _compare_arrays(a: Tensor | np.ndarray, b: Tensor | np.ndarray) -> _Differen
     return _Difference(f"{int(changed.sum())} of {count} values differ, by at most {size:.3g}", size)
 
 
+def _format_of(content: object) -> object:
+    return value_at(content, (PRIVATE, "version"))
+
+
+def _owed_to_the_format(a: dict[KeyPath, object], b: dict[KeyPath, object]) -> set[KeyPath]:
+    """Releases differ in which attributes they store, and in how dt's own objects lay out their state dicts.
+
+    All of them store each entry, its tensors and the config, so those must be in both files.
+    """
+    shared_entries = {where[:1] for where in a} & {where[:1] for where in b}
+    in_one = {where: value for where, value in (a | b).items() if not (where in a and where in b)}
+    left_out = {where for where in a.keys() & b.keys() if where[-1:] == ("version",) and _compare(a[where], b[where])}
+    for where, value in in_one.items():
+        is_an_entrys_tensor = isinstance(value, Tensor | np.ndarray) and where[0] != PRIVATE
+        if where[:1] in shared_entries and not is_an_entrys_tensor and where[:2] != (PRIVATE, "config"):
+            left_out.add(where)
+    return left_out
+
+
 def differences(first: object, second: object, only: Sequence[str] = ()) -> Differences:
     """How many values differ in their bits, the first of them, and the tensor (or else number) that differs most."""
     a, b = _within(only, [_values(first), _values(second)])
+    left_out = _owed_to_the_format(a, b) if len({_format_of(first), _format_of(second)} - {None}) > 1 else set()
     found: dict[KeyPath, _Difference] = {}
     for where in a | b:
+        if where in left_out:
+            continue
         if where not in b:
             found[where] = _Difference("only in the first")
         elif where not in a:
@@ -225,7 +251,12 @@ def differences(first: object, second: object, only: Sequence[str] = ()) -> Diff
             largest=f"{max(gaps):.3g}" if gaps else None,
         )
     earliest = mention(next(iter(found), None))
-    return Differences(differences=len(found), entries=entries, first=earliest, largest=mention(largest), config=config)
+    result = Differences(
+        differences=len(found), entries=entries, first=earliest, largest=mention(largest), config=config
+    )
+    if left_out:
+        result["not_compared"] = len(left_out)
+    return result
 
 
 def _as_weights(node: object) -> Mapping[object, Tensor] | None:
