@@ -17,7 +17,7 @@ import dt_rand
 from dt_log._trackers.journal import Journal
 
 from ..metric_files import read_jsonl
-from ..programs import ROOT
+from ..programs import ROOT, python
 from ..server import Server
 from . import released_runs
 
@@ -86,6 +86,20 @@ def test_pickled_records(v1):
     assert checkpoint == (3, PurePosixPath("run/step-00000003.pt"))
     world = pickle.loads((v1 / "pickles/dt_dist.pickle").read_bytes())
     assert world == dt_dist.World(1, 1, 2, 2, torch.device("cpu"), "gloo", "torchrun")
+
+
+def test_objects_that_0_3_has_pickled_open_before_anything_is_imported():
+    source = """
+        import pathlib, pickle, sys
+        stored = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+        import dt_rand
+        assert stored["noise"].rand([5]) == dt_rand.KeyedNoise(1, "a").rand([5])
+        assert stored["mixture"].counts(2, 4) == {"a": 8}
+        assert stored["meters"].reduce() == {"loss": 2}
+        print(*(type(value).__name__ for value in stored.values()))
+    """
+    names = "Checkpoint World MetricLogger Timer KeyedNoise StackedRandomGenerator GlobalRNG Mixture"
+    assert python(source, ROOT / "tests/fixtures/v2/pickles/objects.pickle").split() == names.split()
 
 
 def test_a_download_cache(v1, monkeypatch):

@@ -3,13 +3,14 @@
 from typing import TYPE_CHECKING
 
 from ._core import optional as _optional
+from ._core.checkpoint import Checkpoint
 from ._core.errors import CorruptCheckpointError, DownloadError
 from ._core.hashing import file_hash
-from ._core.lookup import Checkpoint, latest, list_checkpoints
 from ._core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ._checkpointer.checkpointer import Checkpointer
+    from ._core.lookup import latest, list_checkpoints
     from ._download.download import download, load_url
     from ._images.images import pack_images
     from ._torch_files.load import load
@@ -39,6 +40,8 @@ _optional.load_on_first_use(
     {
         "Checkpointer": "_checkpointer.checkpointer",
         "download": "_download.download",
+        "latest": "_core.lookup",
+        "list_checkpoints": "_core.lookup",
         "load": "_torch_files.load",
         "load_url": "_download.download",
         "load_weights": "_torch_files.weights",

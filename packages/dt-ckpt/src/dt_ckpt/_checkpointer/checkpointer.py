@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
+from .._core.checkpoint import Checkpoint
 from .._core.checks import whole_number
 from .._core.errors import NO_RENAMES, say, warn_user
-from .._core.lookup import Checkpoint
 from .._core.optional import require
 from .._core.paths import local_path
 from .._core.rank import live_distributed

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._core.checkpoint import Checkpoint
 from .._core.errors import CorruptCheckpointError, truncated_list, warn_user
-from .._core.lookup import Checkpoint
 from .._core.optional import require
-from .._torch_files.run_format.format import NAME
+from .._torch_files.file_kinds import file_kind
+from .._torch_files.run_format.format import NAME, fingerprint
 from .._torch_files.single_file import load_file
 from .._torch_files.unread import NOTHING_UNREAD, Unread, load_deferring_modules
-from .._torch_files.verify import file_kind, fingerprint, verify_folder
 from . import transfer
 from .folder import RunFolder
 from .run import Run
@@ -170,6 +170,7 @@ def _reading(sync: Sync) -> Iterator[Exchange]:
 
 def _read_folder(path: Path, tracked: TrackedState, sync: Sync, *, may_be_pruned: bool) -> tuple[object, Unread]:
     require("A sharded checkpoint", "_sharded")
+    from .._sharded.checksums import verify_folder
     from .._sharded.resharding import read_as_sharded_now
 
     with _reading(sync):

@@ -13,11 +13,19 @@ from typing import NamedTuple
 
 from .._core import lock
 from .._core.atomic import delete, make_folder, sync_folder, temporary_name
+from .._core.checkpoint import Checkpoint
 from .._core.errors import NO_RENAMES, warn_user
-from .._core.lookup import Checkpoint
-from .._torch_files.run_format.format import LOCK, NAME, name_for, outline, private_part
+from .._torch_files.run_format.format import (
+    DCP_INDEX,
+    LOCK,
+    NAME,
+    SKELETON,
+    checksum_file,
+    name_for,
+    outline,
+    private_part,
+)
 from .._torch_files.run_format.history import History
-from .._torch_files.verify import DCP_INDEX, SKELETON, checksum_file
 from .retention import Retention, Summary
 
 SET_ASIDE = "set-aside"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._core.lookup import Checkpoint
+from .._core.checkpoint import Checkpoint
 from .._torch_files.run_format.history import History, Leg
 from .folder import RunFolder, Stored, by_step
 from .listeners import Resume

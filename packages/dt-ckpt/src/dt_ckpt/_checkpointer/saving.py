@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._core.atomic import delete, errors_naming, staging, synced_file, temporary_name
+from .._core.checkpoint import Checkpoint
 from .._core.errors import truncated_list, warn_user
-from .._core.lookup import Checkpoint
 from .._core.optional import require
 from .._torch_files.run_format.format import PRIVATE, VERSION, PrivatePart, name_for
 from .._torch_files.run_format.packing import packed

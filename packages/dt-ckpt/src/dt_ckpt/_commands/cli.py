@@ -17,14 +17,15 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
+from .._core.checkpoint import Checkpoint, size_on_disk
 from .._core.errors import CorruptCheckpointError
 from .._core.foreign import ForeignFormatError
 from .._core.lock import read_holder, try_lock
-from .._core.lookup import Checkpoint, latest, list_checkpoints, size_on_disk
+from .._core.lookup import latest, list_checkpoints
 from .._core.optional import require
 from .._core.paths import local_path
-from .._torch_files.run_format.format import LOCK, is_url, may_be_in_a_mirror, outline, private_part
-from .._torch_files.verify import checksum_file, is_model_folder, verify
+from .._torch_files.run_format.format import LOCK, checksum_file, is_url, may_be_in_a_mirror, outline, private_part
+from .._torch_files.verify import is_model_folder, verify
 
 # Commands import torch and requests only if they need them, so that `ls` and `verify` start at once.
 

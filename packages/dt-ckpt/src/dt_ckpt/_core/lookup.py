@@ -6,21 +6,14 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
+from .checkpoint import Checkpoint
 from .errors import truncated_list
 from .paths import local_path
 from .step_names import Certainty, parse
 
 _EPOCH = re.compile(r"epoch[-_=]?(?P<epoch>[0-9]+)", re.IGNORECASE)  # epoch=3
 _SAMPLE = re.compile(r"\A\.|\.(?:png|jpe?g|gif|webp|svg|pdf|mp4|wav|mp3|txt|log|csv|jsonl?|html)\Z", re.IGNORECASE)
-
-
-class Checkpoint(NamedTuple):
-    """A checkpoint on disk: its ``step`` and its ``path``."""
-
-    step: int
-    path: Path
 
 
 def _holds_only_samples(folder: str) -> bool:
@@ -125,9 +118,3 @@ def latest(directory: str | os.PathLike[str], pattern: str | None = None) -> Che
     """The checkpoint with the highest step, or None. See ``list_checkpoints``."""
     found = list_checkpoints(directory, pattern)
     return found[-1] if found else None
-
-
-def size_on_disk(path: Path) -> int:
-    """The bytes of a file, or of all in a folder."""
-    files = path.rglob("*") if path.is_dir() else [path]
-    return sum(file.stat().st_size for file in files)

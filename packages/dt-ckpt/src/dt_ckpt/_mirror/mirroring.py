@@ -14,11 +14,11 @@ from .._checkpointer.folder import RunFolder
 from .._checkpointer.retention import Retention
 from .._checkpointer.sync.sync import Sync
 from .._core.atomic import make_folder, staging, temporary_name
+from .._core.checkpoint import Checkpoint
 from .._core.errors import CorruptCheckpointError, warn_user
-from .._core.lookup import Checkpoint
-from .._torch_files.run_format.format import LOCK, is_url
+from .._torch_files.run_format.format import LOCK, fingerprint, is_url
 from .._torch_files.run_format.history import UNKNOWN_LEG, History
-from .._torch_files.verify import fingerprint, verify
+from .._torch_files.verify import verify
 from . import lineage, small_files
 from .exits import ExitGuard
 from .protocol import Entry, Manifest, Mirror

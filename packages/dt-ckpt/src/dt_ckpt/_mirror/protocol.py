@@ -25,9 +25,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._core.errors import CorruptCheckpointError, say, truncated_list, warn_user
-from .._torch_files.run_format.format import MANIFESTS, NAME
+from .._torch_files.run_format.format import MANIFESTS, NAME, fingerprint
 from .._torch_files.run_format.history import UNKNOWN_LEG, History, Leg
-from .._torch_files.verify import fingerprint
 from .stores import Store
 
 VERSION = 2

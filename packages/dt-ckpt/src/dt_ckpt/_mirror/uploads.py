@@ -13,9 +13,9 @@ from .._checkpointer.background import SAVING_THREAD
 from .._checkpointer.folder import Stored
 from .._checkpointer.retention import Retention, Summary
 from .._checkpointer.sync.requests import start_thread
+from .._core.checkpoint import Checkpoint, size_on_disk
 from .._core.errors import CorruptCheckpointError, say
-from .._core.lookup import Checkpoint, size_on_disk
-from .._torch_files.verify import fingerprint
+from .._torch_files.run_format.format import fingerprint
 from .protocol import Entry, FencedError, Manifest, Mirror
 from .small_files import SmallFiles
 

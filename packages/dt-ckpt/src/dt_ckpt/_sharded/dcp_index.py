@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from .._core.errors import CorruptCheckpointError
-from .._torch_files.verify import DCP_INDEX
+from .._torch_files.run_format.format import DCP_INDEX
 
 # BytesStorageMetadata is left out: torch would unpickle the bytes that it describes, and dt stores none.
 _ALLOWED = {

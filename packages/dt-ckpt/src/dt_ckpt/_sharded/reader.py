@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import torch
 import torch.distributed.checkpoint as dcp
 
-from .._torch_files.run_format.format import PRIVATE, Outline
+from .._torch_files.run_format.format import PRIVATE, SKELETON, Outline
 from .._torch_files.single_file import as_device, load_file
 from .._torch_files.trees import SCALARS, KeyPath, is_sharded, map_leaves
 from .._torch_files.unread import Unread, UnreadTensor, is_dense, is_plain, memory_at, module_keys
-from .._torch_files.verify import SKELETON
 from .._torch_files.zip.reader import Archive
 from .dcp_index import read_index
 

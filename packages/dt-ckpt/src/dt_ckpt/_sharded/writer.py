@@ -19,10 +19,10 @@ import torch.distributed.checkpoint as dcp
 
 from .._checkpointer.sync.sync import Sync
 from .._core.atomic import sync_folder, synced_file
-from .._torch_files.run_format.format import PRIVATE
+from .._torch_files.run_format.format import CHECKSUMS, DCP_INDEX, PRIVATE, SKELETON
 from .._torch_files.save import dump, torchs_crcs
 from .._torch_files.trees import KeyPath, dotted, is_sharded, map_leaves
-from .._torch_files.verify import CHECKSUMS, DCP_INDEX, SKELETON, file_crc
+from .checksums import file_crc
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.storage import WriteResult

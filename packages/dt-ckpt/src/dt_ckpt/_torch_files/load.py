@@ -11,9 +11,9 @@ from .._core.lookup import latest
 from .._core.optional import require
 from .._core.paths import local_path
 from .hub import weight_files
-from .run_format.format import LOCK, may_be_in_a_mirror
+from .run_format.format import LOCK, checksum_file, may_be_in_a_mirror
 from .single_file import load_file
-from .verify import checksum_file, is_model_folder, verify_folder
+from .verify import is_model_folder, verify
 
 
 def load(path: str | os.PathLike[str], *, map_location: Any = "cpu", trust: bool = False) -> Any:
@@ -47,8 +47,7 @@ def _load_local(path: str, map_location: Any, trust: bool) -> Any:
             return _load_local(str(newest.path), map_location, trust)
         if Path(path, LOCK).exists():
             raise FileNotFoundError(f"{path} is the folder of a run that has not saved a checkpoint yet.")
-    verify_folder(Path(path))
-    require("A sharded checkpoint", "_sharded")
+    verify(path)  # which also says so if this copy lacks _sharded/
     from .._sharded.reader import load_whole
 
     return load_whole(Path(path), map_location)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import torch
 
 from .._core.errors import CorruptCheckpointError
+from .file_kinds import file_kind
 from .safe_unpickle import explain_refusal, load_harmless
-from .verify import file_kind
 from .zip.reader import Archive
 
 if TYPE_CHECKING:

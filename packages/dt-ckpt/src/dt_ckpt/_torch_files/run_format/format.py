@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import hashlib
 import io
 import os
 import pickle
@@ -10,8 +11,9 @@ import re
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
+from ..._core.errors import CorruptCheckpointError
+from ..._core.hashing import file_hash
 from ..._core.paths import URL
-from ..verify import SKELETON
 from ..zip.reader import Archive
 
 VERSION = 3
@@ -20,6 +22,12 @@ MANIFESTS = "manifests"  # the folder by which a mirror is known
 LOCK = ".dt-lock"  # in a run's folder
 # step-00000500.pt, or step-00000500 for a sharded folder. Only up to eight digits are padded with zeros.
 NAME = re.compile(r"step-(?P<step>[0-9]{8}|[1-9][0-9]{8,})(?:\.pt)?")
+
+# The files of a sharded checkpoint, beside its shards.
+CHECKSUMS = "CRC32SUMS"
+CHECKSUMS_OF_VERSION_1 = "SHA256SUMS"
+SKELETON = "state.pt"
+DCP_INDEX = ".metadata"
 
 
 class PrivatePart(TypedDict, total=False):
@@ -58,6 +66,24 @@ def may_be_in_a_mirror(location: str | os.PathLike[str]) -> bool:
     path = Path(os.path.expanduser(os.fsdecode(location)))
     root = path.parent if NAME.fullmatch(path.name) and not os.path.lexists(path) else path
     return is_url(location) or any((root / MANIFESTS).glob("[0-9]" * 8 + "*.json"))
+
+
+def checksum_file(folder: str | Path) -> Path | None:
+    """The list of checksums in a sharded checkpoint, if it has one. Its name tells the folder's version."""
+    paths = (Path(folder, name) for name in (CHECKSUMS, CHECKSUMS_OF_VERSION_1))
+    return next((path for path in paths if path.exists()), None)
+
+
+def fingerprint(path: Path) -> str | None:
+    """A digest of a checkpoint's own checksums, which tells it from any other. None if its structure is damaged."""
+    if path.is_dir():
+        return file_hash(checksum_file(path) or path / CHECKSUMS)
+    with open(path, "rb") as file:
+        try:
+            crcs = [entry.crc for entry in Archive(file, str(path)).entries]
+        except CorruptCheckpointError:
+            return None
+    return hashlib.sha256(repr(crcs).encode()).hexdigest()
 
 
 def private_part(content: object, step: int) -> PrivatePart:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..sync.sync import Sync
 from .agreement import Fact, check_usable, same_on_all_ranks, summary
-from .wire import as_bytes, pieces, staged, wire_device
+from .wire import as_bytes, pieces, travels_as_it_is, wire_device
 
 _TORCH_OPS = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX", "prod": "PRODUCT"}
 _OTHER_NAMES = {"avg": "mean", "product": "prod"}
@@ -62,7 +62,7 @@ def _check_reducible(tensor: Tensor, name: str, given_op: object) -> None:
 def _reduce(piece: Tensor, op: str, sync: Sync) -> None:
     if piece.dtype == torch.bool:  # a sum would leave bytes above 1
         op = "max" if op in ("sum", "max") else "min"
-    work = _as_reducible(staged(piece, wire_device(sync.group)), op)
+    work = _as_reducible(_staged(piece, wire_device(sync.group)), op)
     # Whether a backend's min or max keeps a NaN depends on which rank had it, so NaNs travel apart.
     is_nan = work.isnan().to(torch.uint8) if op in ("min", "max") and work.is_floating_point() else None
     dist.all_reduce(work, getattr(dist.ReduceOp, _TORCH_OPS[op]), sync.group)
@@ -107,7 +107,7 @@ def all_gather(tensor: Tensor, *, check: bool = True, group: dist.ProcessGroup |
     if sync.is_alone:
         return rows.clone(memory_format=torch.contiguous_format)
     device = wire_device(sync.group)
-    data = as_bytes(staged(rows, device))
+    data = as_bytes(_staged(rows, device))
     own_sizes = torch.tensor([len(rows), len(data)], device=device)
     sizes = [torch.empty_like(own_sizes) for _ in sync.ranks]
     dist.all_gather(sizes, own_sizes, sync.group)
@@ -123,3 +123,10 @@ def gather_bytes(data: Tensor, sizes: Sequence[int], sync: Sync) -> list[Tensor]
     if max(sizes):
         dist.all_gather(parts, torch.nn.functional.pad(data, (0, max(sizes) - len(data))), sync.group)
     return [part[:size] for part, size in zip(parts, sizes, strict=True)]
+
+
+def _staged(tensor: Tensor, device: torch.device) -> Tensor:
+    """``tensor`` itself if it travels as it is, and else a copy that does."""
+    if travels_as_it_is(tensor, device):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)

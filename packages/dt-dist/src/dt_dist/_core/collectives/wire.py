@@ -22,12 +22,8 @@ def backends(group: dist.ProcessGroup | None) -> dict[str, str]:
 
 
 def wire_device(group: dist.ProcessGroup, *, prefer_cpu: bool = False) -> torch.device:
-    """Where this group's data travels."""
-    return choose_device(backends(group), prefer_cpu=prefer_cpu)
-
-
-def choose_device(by_device: dict[str, str], *, prefer_cpu: bool = False) -> torch.device:
-    """Only the backend decides, so ranks agree even if their tensors are on different devices."""
+    """Where this group's data travels. Only the backend decides, so ranks agree wherever their tensors are."""
+    by_device = backends(group)
     accelerators = [kind for kind, name in by_device.items() if kind != "cpu" and name != "gloo"]
     if not accelerators or (prefer_cpu and "cpu" in by_device):
         return torch.device("cpu")
@@ -50,13 +46,6 @@ def pieces(tensor: Tensor) -> Iterator[Tensor]:
 def travels_as_it_is(tensor: Tensor, device: torch.device) -> bool:
     """Whether a backend can use the tensor's memory. gloo reads and writes the wrong elements of a strided view."""
     return tensor.device == device and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-
-
-def staged(tensor: Tensor, device: torch.device) -> Tensor:
-    """``tensor`` itself if it travels as it is, and else a copy that does."""
-    if travels_as_it_is(tensor, device):
-        return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
