@@ -10,8 +10,8 @@ from isal import isal_zlib
 
 from .._core.errors import CorruptCheckpointError
 from .._core.hashing import CHUNK, file_hash
+from .._torch_files.file_kinds import checksums_of
 from .._torch_files.run_format.format import CHECKSUMS, DCP_INDEX, SKELETON
-from .._torch_files.verify import checksums_of
 
 _CHECKSUM_LINE = re.compile(r"(?P<digest>[0-9a-fA-F]+)\s+(?P<name>[\w.-]+)")
 

@@ -1,14 +1,16 @@
-"""Tells a checkpoint file's format by its content. It does not import torch."""
+"""Tells a checkpoint's format by its content. It does not import torch."""
 
 from __future__ import annotations
 
 import json
 import os
 import pickletools
+from pathlib import Path
 from typing import BinaryIO, Literal
 
 from .._core import foreign
 from .._core.errors import CorruptCheckpointError
+from .run_format.format import CHECKSUMS, DCP_INDEX, SKELETON, checksum_file
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _LONGEST_SAFETENSORS_HEADER = 100_000_000  # the format's own limit
@@ -54,3 +56,17 @@ def _check_safetensors(file: BinaryIO, name: str) -> None:
     file.seek(0)
     if not valid:
         raise CorruptCheckpointError(f"{name} is damaged: its safetensors header does not match its length.")
+
+
+def checksums_of(folder: Path) -> Path:
+    """A sharded checkpoint's list of checksums. For any other folder, the error says what that is."""
+    if checksums := checksum_file(folder):
+        return checksums
+    present = os.listdir(folder)
+    if SKELETON not in present:
+        foreign.refuse_by_members(str(folder), present)
+    if SKELETON not in present and DCP_INDEX in present:
+        raise foreign.ForeignFormatError(
+            f"{folder} is a plain Distributed Checkpoint, with no {CHECKSUMS}. Read it with torch's own dcp.load."
+        )
+    raise CorruptCheckpointError(f"{folder} is damaged, or is not a dt checkpoint: it has no {CHECKSUMS}.")

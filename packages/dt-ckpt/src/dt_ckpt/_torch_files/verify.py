@@ -5,28 +5,12 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from .._core import foreign
-from .._core.errors import CorruptCheckpointError
 from .._core.optional import require
 from .._core.paths import local_path
 from . import hub
-from .file_kinds import file_kind
-from .run_format.format import CHECKSUMS, DCP_INDEX, SKELETON, checksum_file
+from .file_kinds import checksums_of, file_kind
+from .run_format.format import SKELETON
 from .zip.reader import Archive
-
-
-def checksums_of(folder: Path) -> Path:
-    """A sharded checkpoint's list of checksums. For any other folder, the error says what that is."""
-    if checksums := checksum_file(folder):
-        return checksums
-    present = os.listdir(folder)
-    if SKELETON not in present:
-        foreign.refuse_by_members(str(folder), present)
-    if SKELETON not in present and DCP_INDEX in present:
-        raise foreign.ForeignFormatError(
-            f"{folder} is a plain Distributed Checkpoint, with no {CHECKSUMS}. Read it with torch's own dcp.load."
-        )
-    raise CorruptCheckpointError(f"{folder} is damaged, or is not a dt checkpoint: it has no {CHECKSUMS}.")
 
 
 def is_model_folder(path: str | Path) -> bool:
