@@ -159,6 +159,9 @@ def test_load_takes_a_runs_folder_for_its_newest_checkpoint(folder):
         ckpt.resume()
     with pytest.raises(FileNotFoundError, match="not saved"):
         dt_ckpt.load(folder / "new")
+    dt_ckpt.save({}, folder / "ema_9999.pt")
+    with pytest.raises(ValueError, match="ema_9999.pt.*own path"):
+        dt_ckpt.load(folder)
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])

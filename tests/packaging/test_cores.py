@@ -97,6 +97,7 @@ def _use_what_is_missing(rank, folder):
     dt_ckpt = imported(folder, "dt_ckpt")
     assert_names_the_folder(lambda: dt_ckpt.Checkpointer("run", {}, mirror="mirror"), "_mirror")
     assert_names_the_folder(lambda: dt_ckpt.load("s3://bucket/run"), "_mirror")
+    assert_names_the_folder(lambda: importlib.import_module(f"{dt_ckpt.__name__}.compat"), "_download")
     assert_names_the_folder(lambda: dt_ckpt.load("sharded"), "_sharded")
     for run_folder, needed in [("sharded", "_sharded"), ("old", "_upgrade")]:
         before = sorted(os.listdir(run_folder))
@@ -108,7 +109,7 @@ def _use_what_is_missing(rank, folder):
 
 
 def test_what_a_checkpointer_needs_only_sometimes(ranks, tmp_path):
-    copy = vendor(tmp_path, "dt_ckpt", ["_checkpointer", "_torch_files"])
+    copy = vendor(tmp_path, "dt_ckpt", ["_checkpointer", "_torch_files", "compat.py"])
     (copy / "_mirror/__pycache__").mkdir(parents=True)  # as `git rm` leaves it
     shutil.copytree(ROOT / "tests/fixtures/v2/sharded", tmp_path / "sharded")
     shutil.copytree(ROOT / "tests/fixtures/v1/file", tmp_path / "old")

@@ -63,3 +63,12 @@ def test_a_job_that_only_reads_has_nothing_to_load(tmp_path):
     train(tmp_path, None, 5, value=1)
     with pytest.raises(FileNotFoundError, match="no checkpoint for step 0. Its steps are: 5"):
         Job(tmp_path, None, read_only=True).resume(0)
+
+
+def _on_each_rank(rank, folder):
+    train(folder, None, 5, value=1)
+    return train(folder, None, 1, value=2, back_to=0), train(folder, None, value=3)
+
+
+def test_on_two_ranks(ranks, tmp_path):
+    assert ranks.run(2, _on_each_rank, tmp_path) == [((0, 0), (1, 2))] * 2

@@ -50,4 +50,4 @@ _optional.load_on_first_use(
         "verify": "_torch_files.verify",
     },
 )
-_optional.open_pickles_from(["_files.lookup", "_lookup"])
+_optional.open_pickles_from(["_common.errors", "_files.lookup", "_lookup"])

@@ -16,7 +16,12 @@ from ._core import rank as _rank
 from ._core.atomic import atomic_file
 from ._core.errors import CorruptCheckpointError
 from ._core.lookup import latest, list_checkpoints
+from ._core.optional import require
 from ._core.paths import local_path
+
+for _folder in ("_download", "_images", "_torch_files"):
+    require("compat", _folder)
+
 from ._download import cache as _cache
 from ._download.download import download, load_url
 from ._images.images import pack_images

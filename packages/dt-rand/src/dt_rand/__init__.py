@@ -44,4 +44,4 @@ _optional.load_on_first_use(
         "step_loader": "_loaders.step_loader",
     },
 )
-_optional.open_pickles_from(["_mixture", "_noise", "_stacked", "_streams"])
+_optional.open_pickles_from(["_derive", "_latent", "_mixture", "_noise", "_seeding", "_stacked", "_streams"])

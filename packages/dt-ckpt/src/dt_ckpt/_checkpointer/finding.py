@@ -101,7 +101,7 @@ def _agree_on_a_choice(
             choice = _choose(run.folder, step, damaged, sync)
             if choice is None:
                 _raise_unless_new_run(run, step, damaged, read_only)
-        views.sent = _FolderView(choice, sync.index > 0 and bool(run.folder.checkpoints()))
+        views.sent = _FolderView(choice, sync.index > 0 and step != 0 and bool(run.folder.checkpoints()))
     seen = [_FolderView(*fields) for fields in views.received]
     if seen[0].choice is not None:
         return _Choice(*seen[0].choice)

@@ -61,9 +61,9 @@ def _is_run_folder(path: str) -> bool:
 
 
 def _load(path: str, trust: bool) -> object:
-    from .._torch_files.load import load
+    from .._torch_files.load import load, newest_in
 
-    if _is_run_folder(path) and (newest := latest(path)):  # also where a final model lies beside the checkpoints
+    if _is_run_folder(path) and (newest := newest_in(path)):  # also where a final model lies beside the checkpoints
         path = str(newest.path)
     return load(path, trust=trust)
 

@@ -99,6 +99,8 @@ def _name_of(where: KeyPath) -> str:
 def _users_part(private: dict[str, Any]) -> dict[str, object]:
     """It leaves out the RNG states too: an RNG that nothing draws from differs between equal runs."""
     part: dict[str, object] = {key: private[key] for key in ("metric", "config", "per_rank") if key in private}
+    if not any(private.get("per_rank", ())):  # or it would differ between world sizes
+        part.pop("per_rank", None)
     if "config" in part:  # an older checkpoint holds them as they were given
         part["config"] = without_secrets(part["config"])
     for table in ("attributes", "gradients"):

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .._core.checkpoint import Checkpoint
 from .._core.errors import CorruptCheckpointError, truncated_list
 from .._core.lookup import latest
 from .._core.optional import require
@@ -43,7 +44,7 @@ def _load_local(path: str, map_location: Any, trust: bool) -> Any:
     if is_model_folder(path):
         return _load_model_folder(Path(path), map_location, trust)
     if not checksum_file(path):
-        if newest := latest(path):
+        if newest := newest_in(path):
             return _load_local(str(newest.path), map_location, trust)
         if Path(path, LOCK).exists():
             raise FileNotFoundError(f"{path} is the folder of a run that has not saved a checkpoint yet.")
@@ -51,6 +52,16 @@ def _load_local(path: str, map_location: Any, trust: bool) -> Any:
     from .._sharded.reader import load_whole
 
     return load_whole(Path(path), map_location)
+
+
+def newest_in(folder: str) -> Checkpoint | None:
+    """``latest``, for a caller that takes no pattern."""
+    try:
+        return latest(folder)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} That is for dt_ckpt.latest or dt-ckpt ls. Here, pass the checkpoint's own path."
+        ) from None
 
 
 def _load_model_folder(folder: Path, map_location: Any, trust: bool) -> dict[str, Any]:

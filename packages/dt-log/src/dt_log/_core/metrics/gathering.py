@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 NOTICE_SECONDS = 30.0  # after which a wait for other ranks is reported, once
 
+# If gloo's thread were the last to hold it, it would free the tensors, which aborts a process that is exiting.
+_latest_work: list[Any] = []
+
 
 def check_group(call: str, group: ProcessGroup | None) -> None:
     """Raise unless this process runs alone, or is in the group."""
@@ -70,7 +73,8 @@ def _all_gather(own: object, group: ProcessGroup | None) -> list[Any]:
 
     def gathered(tensor: torch.Tensor) -> torch.Tensor:
         rows = tensor.new_empty(torch.distributed.get_world_size(group), len(tensor))
-        torch.distributed.all_gather(list(rows), tensor, group)
+        _latest_work[:] = [torch.distributed.all_gather(list(rows), tensor, group, async_op=True)]
+        _latest_work[0].wait()
         return rows.cpu()
 
     text, device = bytearray(json.dumps(own).encode()), _device_for(group or torch.distributed.group.WORLD)
