@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from .played_cuda import is_playing
+from .played_cuda.build import play
 from .programs import ROOT
 from .ranks import LAUNCHER_PREFIXES, Ranks
 from .s3 import s3_server
@@ -27,6 +29,7 @@ with contextlib.suppress(ImportError):
 
 def pytest_addoption(parser, pluginmanager):
     parser.addoption("--backend", choices=["gloo", "nccl"], default="gloo", help="nccl runs the distributed tests only")
+    parser.addoption("--played", action="store_true", help="with nccl, use the GPUs that tests/played_cuda plays")
     parser.addoption("--one-gpu", action="store_true", help="on gloo, rehearse what nccl would run with one GPU")
     parser.addoption("--optin", action="append", default=[], help="also run the tests with this optin marker")
     if not pluginmanager.hasplugin("timeout"):
@@ -43,11 +46,19 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "timeout(seconds): for pytest-timeout")
     if config.getoption("--backend") == "gloo":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or a plain init() would choose nccl
+    elif config.getoption("--played"):
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        play()
     sources = [path for path in ROOT.glob("packages/dt-*/src/dt_*") if importlib.util.find_spec(path.name) is None]
     if is_gpu_suite(config) and sources:
         folders = [str(path.parent) for path in sources]
         sys.path[:0] = folders
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
+
+
+def pytest_terminal_summary(terminalreporter):
+    if is_playing():
+        terminalreporter.write_line("CUDA and nccl were played on the CPU. Nothing ran on a real GPU.")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,0 +1,65 @@
+// Collectives on device tensors. They are checked as nccl would check them, and gloo then sends the same bytes.
+#include <set>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "played.h"
+
+namespace played {
+
+// Each rank of a group needs a GPU of its own. The first to use one writes its name on it, in the group's store.
+static void claim(c10d::ProcessGroup& group, DeviceIndex device) {
+  static std::mutex mutex;
+  static std::set<std::pair<c10d::ProcessGroup*, DeviceIndex>> claimed;
+  std::lock_guard lock(mutex);
+  if (claimed.contains({&group, device})) return;
+  std::string rank = std::to_string(group.getRank());
+  std::string owner = group.getStore()->compareSet("played/gpu/" + visible_devices().at(device), "", rank);
+  TORCH_CHECK(owner == rank, "NCCL error: Duplicate GPU detected : rank ", rank, " and rank ", owner,
+              " both on CUDA device ", int(device));
+  claimed.insert({&group, device});
+}
+
+// Replace the device tensors in an argument by their views on the host, and note them.
+static c10::IValue to_send(const c10::IValue& argument, std::vector<Tensor>& on_device) {
+  if (argument.isList()) {
+    c10::impl::GenericList list = argument.toList().copy();
+    for (size_t index = 0; index < list.size(); ++index) list.set(index, to_send(list.get(index), on_device));
+    return list;
+  }
+  if (!argument.isTensor() || !argument.toTensor().is_cuda()) return argument;
+  on_device.push_back(argument.toTensor());
+  return host_view(argument.toTensor());
+}
+
+static void communicate(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  std::vector<Tensor> on_device;
+  c10::intrusive_ptr<c10d::ProcessGroup> group;
+  const auto& parameters = op.schema().arguments();
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    c10::IValue& argument = torch::jit::peek(stack, index, parameters.size());
+    if (parameters[index].name() == "process_group") group = argument.toCustomClass<c10d::ProcessGroup>();
+    argument = to_send(argument, on_device);
+  }
+  bool is_nccl = group->getBackendType() == c10d::ProcessGroup::BackendType::NCCL;
+  for (const Tensor& tensor : on_device) {
+    use_cuda();
+    finish_uploads(tensor.device().index());
+    if (is_nccl && op.schema().name() != "c10d::barrier") {
+      TORCH_CHECK_VALUE(tensor.is_contiguous(tensor.suggest_memory_format()), "Tensors must be contiguous");
+      claim(*group, tensor.device().index());
+    }
+  }
+  // The keys are those of the tensors as they came, so torch itself refuses a CPU tensor in a group without gloo.
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), stack);
+}
+
+TORCH_LIBRARY_IMPL(c10d, BackendSelect, library) {
+  for (const char* name :
+       {"allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_", "allreduce_",
+        "allreduce_coalesced_", "alltoall_", "alltoall_base_", "barrier", "broadcast_", "gather_", "recv_", "reduce_",
+        "reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_", "scatter_", "send"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<communicate>());
+  }
+}
+
+}  // namespace played
