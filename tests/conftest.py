@@ -56,6 +56,12 @@ def pytest_configure(config):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
 
 
+def suits_the_backend(item):
+    if item.get_closest_marker("played"):
+        return is_playing()
+    return not item.get_closest_marker("cpu_only" if item.config.getoption("--backend") == "nccl" else "gpus")
+
+
 def pytest_terminal_summary(terminalreporter):
     if is_playing():
         terminalreporter.write_line("CUDA and nccl were played on the CPU. Nothing ran on a real GPU.")
@@ -70,7 +76,7 @@ def pytest_collection_modifyitems(config, items):
         elif is_gpu_suite(config):
             continue
         marker = item.get_closest_marker("optin")
-        if marker is None or marker.args[0] in config.getoption("--optin"):
+        if suits_the_backend(item) and (marker is None or marker.args[0] in config.getoption("--optin")):
             chosen.append(item)
     items[:] = chosen
 

@@ -62,6 +62,14 @@ def patch(target, name, value):
     pytest.MonkeyPatch().setattr(target, name, value)
 
 
+def zero(*args, **options):
+    """A ZeroRedundancyOptimizer. To import that class gives torch's own deprecation warnings."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+    return ZeroRedundancyOptimizer(*args, **options)
+
+
 def needs_fsdp(ranks):
     import torch
 
@@ -114,7 +122,8 @@ def _rank_main(fn, args, rank, size, backend, group_timeout, env, folder, always
         coverage.save()  # this process will be killed
     (folder / f"{rank}.tmp").write_bytes(pickle.dumps(outcome))
     os.rename(folder / f"{rank}.tmp", folder / f"{rank}.result")
-    signal.pause()  # stay, so that a rank which finishes early does not look like a dead one
+    while True:  # stay, so that a rank which finishes early does not look like a dead one
+        signal.pause()  # it returns after any signal, such as that of a loader's worker which has ended
 
 
 class Ranks:

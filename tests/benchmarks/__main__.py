@@ -12,6 +12,7 @@ TOPICS = [
     "loop",
     "dist",
     "accumulate",
+    "scale",
     "log",
     "ckpt",
     "resume",

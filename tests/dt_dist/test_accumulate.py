@@ -13,6 +13,7 @@ from torch import nn
 import dt_dist
 from dt_dist._accumulate import tree_sum
 
+from ..played_cuda import is_playing
 from ..programs import run, script, torchrun
 from ..ranks import device, needs_fsdp, patch
 
@@ -227,7 +228,8 @@ def _misuse(rank):
     refused("cannot hold a SyncBatchNorm", model=nn.SyncBatchNorm(2))
     torch.manual_seed(0)
     table = nn.Embedding(2, 2, sparse=True).to(device())
-    refused("sparse gradient", lambda part: table(part.long()), model=table)
+    if not is_playing():  # which has no sparse tensors
+        refused("sparse gradient", lambda part: table(part.long()), model=table)
     growing = build()
     refused("added the buffer 'cache'", lambda x: growing.register_buffer("cache", x) or growing(x), model=growing)
     refused("a module or a list", model=growing.children())

@@ -87,7 +87,7 @@ def _seed_ranks(rank, folder):
 
 
 def test_ranks_share_a_drawn_seed_and_continue_their_own_streams(ranks, tmp_path):
-    results = ranks.run(ranks.fit(3), _seed_ranks, tmp_path)
+    results = ranks.run(ranks.fit(3), _seed_ranks, tmp_path, env=lambda _: {"NCCL_NVLS_ENABLE": "0"})
     assert len({shared for shared, _ in results}) == 1
     assert len({own for _, own in results}) == len(results)
 
@@ -135,16 +135,17 @@ def test_seed_worker_separates_libraries_workers_epochs_and_ranks(ranks):
 
 
 def _deterministic_after_the_group(rank):
-    os.environ.pop("NCCL_ALGO", None)
+    os.environ.pop("NCCL_NVLS_ENABLE", None)
+    os.environ["NCCL_ALGO"] = "^NVLS"  # which leaves NVLSTree on
     patch(torch.distributed, "get_backend_config", lambda: "cuda:nccl")
     patch(torch.cuda, "get_device_capability", lambda: (9, 0))
-    with pytest.raises(RuntimeError, match="export NCCL_ALGO"):
+    with pytest.raises(RuntimeError, match="export NCCL_NVLS_ENABLE=0"):
         dt_rand.seed_everything(0, deterministic=True)
     patch(torch.cuda, "get_device_capability", lambda: (8, 0))
     dt_rand.seed_everything(0, deterministic=True)
-    return os.environ["NCCL_ALGO"], dt_rand.seed_everything(None), dt_rand.seed_everything(None)
+    return os.environ["NCCL_NVLS_ENABLE"], dt_rand.seed_everything(None), dt_rand.seed_everything(None)
 
 
 def test_nvls_is_turned_off_or_refused_and_drawn_seeds_are_shared(ranks):
-    [(algorithms, first, second)] = set(ranks.over_gloo().run(2, _deterministic_after_the_group))
-    assert (algorithms, first == second) == ("^NVLS", False)
+    [(is_enabled, first, second)] = set(ranks.over_gloo().run(2, _deterministic_after_the_group))
+    assert (is_enabled, first == second) == ("0", False)

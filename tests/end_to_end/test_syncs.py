@@ -196,7 +196,7 @@ def _count(rank, folder, sharded, background):
     written, append = [], dist.PrefixStore.append
     patch(dist.PrefixStore, "append", lambda self, key, text: (written.append(text), append(self, key, text))[1])
     store.check(["dt"])  # a write gets no answer, so without this a rank's registration could arrive after the count
-    dist.barrier()
+    dist.all_reduce(torch.zeros(1, device=device()))  # the backend may use the store to connect
     keys = store.num_keys()
     dist.barrier()
     ckpt.save(1)
@@ -211,7 +211,7 @@ def _count(rank, folder, sharded, background):
 @pytest.mark.parametrize("sharded", [False, True], ids=["file", "sharded"])
 def test_saving_and_resuming_take_few_syncs_and_leave_no_keys(ranks, tmp_path, sharded, background):
     [(saves, resumes)] = set(ranks.run(ranks.fit(3), _count, tmp_path, sharded, background))
-    assert 0 < saves <= 4
+    assert 0 < saves <= 5
     assert 0 < resumes <= 6
 
 

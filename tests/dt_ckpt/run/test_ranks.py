@@ -185,16 +185,39 @@ def test_a_rank_that_exits_alone_waits_for_the_write_and_not_for_the_others(rank
 def _large_state(rank, folder, background):
     patch(_transfer, "PIECE_BYTES", 100_000)
     sent = []
-    gather = dist.all_gather
-    patch(dist, "all_gather", lambda parts, *args: (sent.append(sum(x.nbytes for x in parts)), gather(parts, *args)))
+    exchange = dist.all_to_all_single
+    patch(dist, "all_to_all_single", lambda piece, *args: (sent.append(piece.nbytes), exchange(piece, *args)))
     own = {"buffer": torch.full((1 if rank == 2 else 70_000,), float(rank))}
     with Checkpointer(folder, {}, per_rank={"own": own}, background=background) as ckpt:
         ckpt.save(1)
         own["buffer"].fill_(-1)
         ckpt.resume()
+    assert sum(sent) < 2 * 280_000 + 3 * 40_000  # two large buffers, and three ranks' RNG states
     return own["buffer"].unique().item(), max(sent)
 
 
 @pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])
 def test_large_per_rank_state_travels_in_bounded_pieces(ranks, tmp_path, background):
-    assert ranks.run(4, _large_state, tmp_path, background) == [(rank, 100_000) for rank in range(4)]
+    assert ranks.run(4, _large_state, tmp_path, background) == [(0, 100_000), (1, 0), (2, 0), (3, 0)]
+
+
+def _failing_transfer(rank, folder, culprit, after_sending):
+    exchange = dist.all_to_all_single
+
+    def fail(*args):
+        if after_sending:
+            exchange(*args)
+        raise torch.OutOfMemoryError("no room for the piece")
+
+    if rank == culprit:
+        patch(dist, "all_to_all_single", fail)
+    with pytest.raises(torch.OutOfMemoryError, match="no room for the piece"):
+        Checkpointer(folder, {}).save(1)
+
+
+@pytest.mark.parametrize(("culprit", "after_sending"), [(0, False), (1, False), (0, True)])
+def test_a_failure_within_a_transfer_is_printed_and_reaches_all_ranks(ranks, tmp_path, culprit, after_sending):
+    outcomes = ranks.outcomes(3, _failing_transfer, tmp_path, culprit, after_sending, deadline=20)
+    assert [outcome.error for outcome in outcomes] == [""] * 3
+    assert f"rank {culprit} cannot exchange data" in outcomes[culprit].output
+    assert dt_ckpt.latest(tmp_path) is None

@@ -1,7 +1,6 @@
 """Optimizers and schedulers resume to the same bits."""
 
 import inspect
-import warnings
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ import dt_ckpt
 from dt_ckpt import Checkpointer
 from dt_ckpt._commands.inspection import differences
 
-from ...ranks import device, needs_fsdp
+from ...ranks import device, needs_fsdp, zero
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 
@@ -165,15 +164,11 @@ def test_a_lazy_module_and_its_optimizer(tmp_path):
 
 
 def _zero(rank, folder, stop, background):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch's own deprecations
-        from torch.distributed.optim import ZeroRedundancyOptimizer
-
     torch.manual_seed(0)
     net = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))).to(device(), torch.bfloat16)
     model = nn.parallel.DistributedDataParallel(net)
     groups = [{"params": list(net[:2].parameters())}, {"params": list(net[2].parameters()), "lr": 0.02}]
-    optimizer = ZeroRedundancyOptimizer(groups, optim.NAdam, lr=0.01)
+    optimizer = zero(groups, optim.NAdam, lr=0.01)
     schedule = lr_scheduler.ExponentialLR(optimizer, 0.9)
     with Checkpointer(
         folder, {"model": model, "optimizer": optimizer, "schedule": schedule}, background=background

@@ -48,8 +48,12 @@ class CountedStore:
         return request
 
 
-def meet(size, late_seconds):
-    """Each rank's traffic in a sync at which all agree and rank 1 is late, and how many keys that leaves."""
+def agree(sync):
+    assert values_by_rank(sync, "step 100") == dict.fromkeys(sync.ranks, "step 100")
+
+
+def meet(size, late_seconds, call=agree):
+    """Each rank's traffic in `call(sync)`, for which rank 1 is late, and how many keys that leaves."""
     server = serve_on_loopback()
     everyone = list(range(size))
     keys_before = []
@@ -69,7 +73,7 @@ def meet(size, late_seconds):
         time.sleep(late_seconds if rank == 1 else 0)
         traffic.requests = traffic.bytes = traffic.checks = 0
         began = time.monotonic()
-        assert values_by_rank(sync, "step 100") == dict.fromkeys(everyone, "step 100")
+        call(sync)
         traffic.seconds = time.monotonic() - began
         return traffic
 

@@ -31,6 +31,23 @@ static c10::IValue to_send(const c10::IValue& argument, std::vector<Tensor>& on_
   return host_view(argument.toTensor());
 }
 
+// gloo's work, whose future gives the device's tensors and not their views. DDP's hooks compute with them.
+struct DeviceWork : c10d::Work {
+  c10::intrusive_ptr<c10d::Work> on_host;
+  c10::IValue results;
+
+  DeviceWork(c10::intrusive_ptr<c10d::Work> on_host, c10::IValue results) : on_host(on_host), results(results) {}
+  bool isCompleted() override { return on_host->isCompleted(); }
+  bool wait(std::chrono::milliseconds timeout) override { return on_host->wait(timeout); }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    auto give_results = [results = results](c10::ivalue::Future& done) {
+      done.value();  // it throws if the collective has failed
+      return results;
+    };
+    return on_host->getFuture()->then(give_results, c10::ListType::ofTensors());
+  }
+};
+
 static void communicate(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   std::vector<Tensor> on_device;
   c10::intrusive_ptr<c10d::ProcessGroup> group;
@@ -50,7 +67,12 @@ static void communicate(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     }
   }
   // The keys are those of the tensors as they came, so torch itself refuses a CPU tensor in a group without gloo.
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), stack);
+  c10::DispatchKeySet later_keys(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  op.redispatchBoxed(keys & later_keys, stack);
+  if (!on_device.empty() && op.schema().name() == "c10d::allreduce_") {
+    auto on_host = stack->back().toCustomClass<c10d::Work>();
+    stack->back() = c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<DeviceWork>(on_host, on_device));
+  }
 }
 
 TORCH_LIBRARY_IMPL(c10d, BackendSelect, library) {

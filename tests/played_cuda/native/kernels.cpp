@@ -69,6 +69,13 @@ static void launch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 TORCH_LIBRARY_IMPL(_, CUDA, library) { library.fallback(torch::CppFunction::makeFromBoxedFunction<launch>()); }
 
+// torch would send these on to their `out=` forms, which warn when they are called from outside.
+TORCH_LIBRARY_IMPL(aten, CUDA, library) {
+  for (const char* name : {"mse_loss", "smooth_l1_loss"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<launch>());
+  }
+}
+
 TORCH_LIBRARY_FRAGMENT(played_kernels, library) {
   library.def("launches", [] { return launches.load(); });
 }

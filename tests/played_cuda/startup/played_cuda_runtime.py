@@ -1,6 +1,7 @@
 """Gives `torch.cuda` and `torch.distributed` what their CUDA builds have in C. Their Python code runs unchanged."""
 
 import contextlib
+import datetime
 import types
 
 import torch
@@ -39,7 +40,8 @@ torch._C._cuda_init = start
 torch._C._cuda_getDeviceCount = torch.cuda.device_count = lambda: devices.count()
 torch._C._cuda_getDevice = lambda: devices.current()
 torch._C._cuda_setDevice = set_device
-torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = exchange_device
+torch.cuda._exchange_device = exchange_device
+torch.cuda._maybe_exchange_device = lambda index: exchange_device(index)
 torch.cuda._is_in_bad_fork = lambda: devices.is_in_bad_fork()
 torch.cuda.get_device_properties = properties
 torch.cuda._queued_calls.clear()  # checks of the driver
@@ -86,13 +88,13 @@ def resize_storage(storage, size):
 class Runtime:
     """What `torch.cuda.cudart()` returns."""
 
-    cudaError = types.SimpleNamespace(success=0)  # noqa: N815
+    cudaError = types.SimpleNamespace(success=0)
 
-    def cudaHostRegister(self, address, size, flags):  # noqa: N802
+    def cudaHostRegister(self, address, size, flags):
         memory.pin(address, size)
         return self.cudaError.success
 
-    def cudaHostUnregister(self, address):  # noqa: N802
+    def cudaHostUnregister(self, address):
         memory.unpin(address)
         return self.cudaError.success
 
@@ -128,8 +130,11 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         super().__init__(store, rank, size, options._timeout)
 
 
+dist.ProcessGroupGloo._Options.__deepcopy__ = lambda options, memo: None  # so a split group gets its parent's
+dist.ProcessGroupGloo.perform_nocolor_split = lambda group, device: None
 dist.ProcessGroupNCCL = dist.distributed_c10d.ProcessGroupNCCL = ProcessGroupNCCL
 dist.distributed_c10d._NCCL_AVAILABLE = True
+dist.distributed_c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)
 torch._C._nccl_version = lambda: 0
 torch._C._nccl_version_suffix = lambda: b"played"
 dist.Logger.set_runtime_stats_and_log = lambda logger: None  # DDP's timer is not in a CPU build

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._checkpointer.rng_states import GLOBAL_GENERATORS, get_state
+from .._checkpointer.rng_states import GLOBAL_GENERATORS, device_generators, get_state
 from .._checkpointer.tensor_checksum import checksum
 from .._torch_files.trees import is_sharded
 from .records import Fingerprint
@@ -81,7 +81,11 @@ def of_global_rngs() -> dict[str, Fingerprint]:
     """Fingerprint the global RNG states, by their names in a report."""
     generators: dict[str, object] = {name: GLOBAL_GENERATORS[name.lower()] for name in ("torch", "NumPy", "Python")}
     if torch.cuda.is_initialized():
-        generators["CUDA"] = torch.cuda
+        for index, generator in enumerate(device_generators(torch.cuda)):
+            if index == torch.cuda.current_device():
+                generators["CUDA"] = generator
+            elif torch.cuda.memory_reserved(index):
+                generators[f"cuda:{index}"] = generator
     return {f"{name}'s global RNG state": of_generator(generator) for name, generator in generators.items()}
 
 

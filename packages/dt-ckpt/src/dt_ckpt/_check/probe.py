@@ -127,6 +127,12 @@ class _Probe:
     # Updates
 
     def before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self._halt(
+                "refused",
+                "The script captures optimizer.step() in a CUDA graph, whose replays the check cannot watch. Turn the "
+                "capture off for the check.",
+            )
         self._depth += 1
         if self._depth == 1:
             self._before = _checksum_of(optimizer)

@@ -196,7 +196,7 @@ class Checkpointer:
                 for write in restore.writes:
                     write.run()
                 if self._has_global_rng:
-                    rng.restore(restore.rng)  # last, since loading an object may draw
+                    rng.restore(restore.rng, self._tracked.program.devices())  # last, since loading an object may draw
 
         if is_writer:
             tell_the_writers(run.folder.path, run.continue_from(loaded and loaded.checkpoint))
@@ -224,7 +224,7 @@ class Checkpointer:
             step = whole_number("step", step, 0)
             private = PrivatePart(metric=_as_float(metric), config=self._config.values)
             state = self._tracked.collect()
-            rng_states = rng.capture() if self._has_global_rng else None
+            rng_states = rng.capture(state.devices) if self._has_global_rng else None
             with sync.at_work():
                 captured = saving.capture(step, state, self._snapshots, sync)
             reports.sent = captured.report()

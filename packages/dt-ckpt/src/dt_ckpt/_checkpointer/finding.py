@@ -15,7 +15,7 @@ from .._core.optional import require
 from .._torch_files.file_kinds import file_kind
 from .._torch_files.run_format.format import NAME, fingerprint
 from .._torch_files.single_file import load_file
-from .._torch_files.unread import NOTHING_UNREAD, Unread, load_deferring_modules
+from .._torch_files.unread import NOTHING_UNREAD, Unread, load_deferring
 from . import transfer
 from .folder import RunFolder
 from .run import Run
@@ -69,7 +69,7 @@ def find(
         path = folder.path / choice.name
         try:
             if path.suffix:
-                content, unread = _read_file(path, choice, sync, files)
+                content, unread = _read_file(path, choice, tracked, sync, files)
             else:
                 content, unread = _read_folder(path, tracked, sync, may_be_pruned=read_only)
         except CorruptCheckpointError as error:
@@ -183,17 +183,19 @@ def _read_folder(path: Path, tracked: TrackedState, sync: Sync, *, may_be_pruned
     return content, unread
 
 
-def _read_file(path: Path, choice: _Choice, sync: Sync, files: contextlib.ExitStack) -> tuple[object, Unread]:
+def _read_file(
+    path: Path, choice: _Choice, tracked: TrackedState, sync: Sync, files: contextlib.ExitStack
+) -> tuple[object, Unread]:
     """Rank 0's file counts. A rank that has none, another or a damaged one gets rank 0's bytes."""
     content, unread = None, NOTHING_UNREAD
     with _reading(sync) as readings:
         if sync.index == 0:
-            content, unread = _load(path, files)
+            content, unread = _load(path, tracked, files)
         else:
             readings.sent = _Reading(lacks_file=True)
             with contextlib.suppress(FileNotFoundError, CorruptCheckpointError):
                 if choice.fingerprint is not None and fingerprint(path) == choice.fingerprint:
-                    content, unread = _load(path, files)
+                    content, unread = _load(path, tracked, files)
                     readings.sent = _Reading()
     if any(reading.lacks_file for reading in readings.received):
         is_wanted = readings.sent.lacks_file
@@ -203,9 +205,10 @@ def _read_file(path: Path, choice: _Choice, sync: Sync, files: contextlib.ExitSt
     return content, unread
 
 
-def _load(path: Path, open_files: contextlib.ExitStack) -> tuple[object, Unread]:
+def _load(path: Path, tracked: TrackedState, open_files: contextlib.ExitStack) -> tuple[object, Unread]:
+    moments_too = bool(tracked.program.devices())  # on the CPU, they stay in the memory that they are read into
     file = open_files.enter_context(open(path, "rb"))  # noqa: SIM115
-    if file_kind(file, str(path)) == "zip" and (loaded := load_deferring_modules(file, str(path))):
+    if file_kind(file, str(path)) == "zip" and (loaded := load_deferring(file, str(path), moments_too=moments_too)):
         return loaded
     return load_file(path, map_location="cpu"), NOTHING_UNREAD
 

@@ -71,7 +71,7 @@ def plan(loaded: Loaded, tracked: TrackedState, config: Config, request: Request
     states = for_rank(saved_states, sync.index, sync.size) if saved_states else {}
 
     notes = [write.note for write in writes if write.note]
-    if not request.is_read_only and (line := surroundings.compare(saved_in, sync.size)):
+    if not request.is_read_only and (line := surroundings.compare(saved_in, sync.size, tracked.program.devices())):
         notes.append(line)
     if resized.dropped:
         notes.append(f"at this world size, {', '.join(resized.dropped)} start afresh, as allow_missing permits.")

@@ -24,6 +24,7 @@ class Run:
         self.retention = retention
         self.mirroring = mirroring
         self.history: History | None = None  # up to this job's leg, from its resume or first save on
+        self.known_index: dict[bytes, bytes] = {}  # what one sharded save keeps for the next
         self._step: int | None = None  # the last one resumed or saved
         self._abandoned: set[Checkpoint] = set()  # those after the step that was resumed
 

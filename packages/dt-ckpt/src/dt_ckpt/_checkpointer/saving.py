@@ -146,7 +146,8 @@ def prepare(run: Run, captured: Captured, sent: list[Any], rng: States | None, p
                 if private["metric"] is None:
                     private["metric"] = run.earlier_metric(captured.step)
                 private["dtensor_rng"] = dtensor_rng_device()
-                private["surroundings"] = surroundings.describe(None if live.suits_any_world_size else sync.size)
+                world_size = None if live.suits_any_world_size else sync.size
+                private["surroundings"] = surroundings.describe(world_size, live.devices)
                 if live.is_sharded:
                     temporary.mkdir()
             elif not unmatched:
@@ -154,7 +155,10 @@ def prepare(run: Run, captured: Captured, sent: list[Any], rng: States | None, p
             readiness.sent = _Readiness(temporary.name if is_first else "", payload.tell(), unmatched[:8])
         answers = [_Readiness(*fields) for fields in readiness.received]
         _check_shards_match(answers, sync)
-        others = transfer.gather(sync, payload.getvalue(), [answer.contribution_size for answer in answers])[1:]
+        others = []
+        if not sync.is_alone:
+            with sync.all_or_none():
+                others = transfer.gather(sync, payload.getvalue(), [each.contribution_size for each in answers])[1:]
     return Job(
         checkpoint=checkpoint,
         temporary=temporary.with_name(answers[0].temporary_name),
@@ -223,7 +227,7 @@ def write_and_commit(run: Run, job: Job, sync: Sync, loop_sync: Sync) -> None:
     with sync.all_or_none(), sync.at_work():
         if is_first:
             with staging(path, job.temporary):
-                content = _write_file(job) if shards is None else _seal_folder(job, shards, sync)
+                content = _write_file(job) if shards is None else _seal_folder(run, job, shards, sync)
                 summary = Summary(job.private["metric"], content[PRIVATE]["has_nan"])
                 run.commit(job.temporary, job.checkpoint, summary, job.superseded, loop_sync)
     if is_first and content[PRIVATE]["has_nan"]:
@@ -254,10 +258,10 @@ def _write_shards(job: Job, sync: Sync) -> dict[str, Any]:
     return skeleton
 
 
-def _seal_folder(job: Job, skeleton: dict[str, Any], sync: Sync) -> dict[str, Any]:
+def _seal_folder(run: Run, job: Job, skeleton: dict[str, Any], sync: Sync) -> dict[str, Any]:
     from .._sharded.writer import seal
 
-    seal(job.temporary, skeleton, sync.ranks)
+    seal(job.temporary, skeleton, sync.ranks, run.known_index)
     return skeleton
 
 

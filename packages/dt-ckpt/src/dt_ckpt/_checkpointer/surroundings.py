@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from .._core.version import __version__
-from .state.rng import accelerator_in_use
 
 _ANY = "any"
 
 
-def describe(world_size: int | None) -> dict[str, str]:
+def describe(world_size: int | None, devices: Sequence[torch.device]) -> dict[str, str]:
     """This process's surroundings, by the names that the message uses. None stands for any world size."""
     device = f"CPU ({torch.backends.cpu.get_cpu_capability()})"
-    if accelerator := accelerator_in_use():
-        module = getattr(torch, accelerator)
-        device = module.get_device_name() if hasattr(module, "get_device_name") else accelerator
+    if devices:  # which hold the state. That CUDA has started says nothing, since any optimizer's step starts it.
+        module: Any = getattr(torch, devices[0].type, None)
+        device = module.get_device_name(devices[0]) if hasattr(module, "get_device_name") else devices[0].type
     return {
         "torch": "".join(torch.__version__),  # it is of a subclass of str, which would be pickled as one
         "dt-ckpt": __version__,
@@ -32,9 +32,9 @@ def allows_any_world_size(saved: Mapping[str, str]) -> bool:
     return saved.get("world size") == _ANY
 
 
-def compare(saved: Mapping[str, str], world_size: int) -> str | None:
+def compare(saved: Mapping[str, str], world_size: int, devices: Sequence[torch.device]) -> str | None:
     """One line about what differs, or None."""
-    now = describe(world_size)
+    now = describe(world_size, devices)
     changes = [f"{name} {was} -> {now[name]}" for name, was in saved.items() if was not in (now.get(name, was), _ANY)]
     if not changes:
         return None

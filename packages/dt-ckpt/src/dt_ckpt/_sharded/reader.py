@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from .._torch_files.run_format.format import PRIVATE, SKELETON, Outline
 from .._torch_files.single_file import as_device, load_file
 from .._torch_files.trees import SCALARS, KeyPath, is_sharded, map_leaves
-from .._torch_files.unread import Unread, UnreadTensor, is_dense, is_plain, memory_at, module_keys
+from .._torch_files.unread import Unread, UnreadTensor, is_dense, is_plain, memory_at, module_keys, moment_keys
 from .._torch_files.zip.reader import Archive
 from .dcp_index import read_index
 
@@ -33,12 +33,12 @@ class StoredTensor(NamedTuple):
 def read(folder: Path, template_for: Callable[[StoredTensor], torch.Tensor | None]) -> tuple[Any, Unread]:
     """The content, with each tensor laid out like its template: for a DTensor, only this rank's part is read.
 
-    A tensor whose template is None is not read. Modules' tensors are left for the caller to read, and their templates
-    stand in for them until then.
+    A tensor whose template is None is not read. Modules' and optimizers' tensors are left for the caller to read, and
+    their templates stand in for them until then.
     """
     skeleton = load_file(folder / SKELETON, map_location="cpu")
     keys: dict[KeyPath, str] = skeleton[PRIVATE].pop("tensors")
-    in_modules = set(module_keys(skeleton))
+    deferred = {*module_keys(skeleton), *moment_keys(skeleton)}
     reader = dcp.FileSystemReader(folder)
     index = read_index(folder)
     tensors: dict[str, torch.Tensor] = {}
@@ -53,7 +53,7 @@ def read(folder: Path, template_for: Callable[[StoredTensor], torch.Tensor | Non
         if template is None:
             return None
         allocate = functools.partial(_empty_like, template, dtype)
-        if where in in_modules and template.dtype == dtype and template.numel() > 1:
+        if where in deferred and template.dtype == dtype and template.numel() > 1:
             unread.append(UnreadTensor(keys[where], [where], template, allocate))
             return template
         tensors[keys[where]] = allocate()

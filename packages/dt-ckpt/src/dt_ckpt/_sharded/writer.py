@@ -9,6 +9,7 @@ Collectives in a background thread would need a gloo group of their own, and nam
 
 from __future__ import annotations
 
+import hashlib
 import pickle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -35,9 +36,16 @@ Coordinates = dict[int, tuple[int, ...]]  # each rank's position in a mesh
 class _Receipt(NamedTuple):
     """What one rank has written."""
 
+    digests: dict[str, str]  # by file name
+    listing_digest: bytes
+    # In the file, the pickle of a _Listing follows.
+
+
+class _Listing(NamedTuple):
+    """Which shards one rank has written, and where in its files."""
+
     plan: dcp.SavePlan
     results: list[WriteResult]
-    digests: dict[str, str]  # by file name
 
 
 def write_own_part(content: dict[str, Any], folder: Path, sync: Sync) -> dict[str, Any]:
@@ -104,8 +112,14 @@ def _write_shards(tensors: dict[str, torch.Tensor], folder: Path, sync: Sync) ->
     with torchs_crcs(on=False):  # the whole file gets one
         results = writer.write_data(plans[-1], planner).wait()
     digests = {path.name: file_crc(path) for path in folder.glob(f"__{sync.index}_*.distcp")}
-    receipt = _Receipt(plan, results, digests)
-    _receipt_path(folder, sync.rank).write_bytes(pickle.dumps(tuple(receipt)))
+    write_receipt(folder, sync.rank, digests, _Listing(plan, results))
+
+
+def write_receipt(folder: Path, rank: int, digests: dict[str, str], listing: tuple[Any, ...]) -> None:
+    """The listing comes last, so that ``seal`` need not read one that it knows."""
+    pickled = pickle.dumps(tuple(listing))
+    receipt = _Receipt(digests, hashlib.sha256(pickled).digest())
+    _receipt_path(folder, rank).write_bytes(pickle.dumps(tuple(receipt)) + pickled)
 
 
 def _receipt_path(folder: Path, rank: int) -> Path:
@@ -123,17 +137,28 @@ class _Writer(dcp.FileSystemWriter):
             raise
 
 
-def seal(folder: Path, skeleton: dict[str, Any], ranks: list[int]) -> None:
-    """Add the index, the skeleton and the checksums, and make the folder durable."""
-    receipts = {}
-    for rank in ranks:
-        receipts[rank] = _Receipt(*pickle.loads(_receipt_path(folder, rank).read_bytes()))
-        _receipt_path(folder, rank).unlink()
-    _write_index(folder, receipts)
+def seal(folder: Path, skeleton: dict[str, Any], ranks: list[int], known_index: dict[bytes, bytes]) -> None:
+    """Add the index, the skeleton and the checksums, and make the folder durable.
+
+    With hundreds of ranks an index takes long to make, and it is the same at each save unless a shape changes. So
+    ``known_index`` keeps the last one, under the digests of its listings.
+    """
+    paths = [_receipt_path(folder, rank) for rank in ranks]
+    receipts = list(map(_read_receipt, paths))
+    key = b"".join(receipt.listing_digest for receipt in receipts)
+    if key in known_index:
+        with synced_file(folder / DCP_INDEX) as file:
+            file.write(known_index[key])
+    else:
+        _write_index(folder, list(map(_read_listing, paths)))
+        known_index.clear()
+        known_index[key] = (folder / DCP_INDEX).read_bytes()
+    for path in paths:
+        path.unlink()
     with synced_file(folder / SKELETON) as file:
         dump(skeleton, file)
     digests = {name: file_crc(folder / name) for name in (SKELETON, DCP_INDEX)}
-    for receipt in receipts.values():
+    for receipt in receipts:
         digests.update(receipt.digests)
     with synced_file(folder / CHECKSUMS) as file:
         for name, digest in sorted(digests.items()):
@@ -141,10 +166,21 @@ def seal(folder: Path, skeleton: dict[str, Any], ranks: list[int]) -> None:
     sync_folder(folder)
 
 
-def _write_index(folder: Path, receipts: dict[int, _Receipt]) -> None:
+def _read_receipt(path: Path) -> _Receipt:
+    with open(path, "rb") as file:
+        return _Receipt(*pickle.load(file))
+
+
+def _read_listing(path: Path) -> _Listing:
+    with open(path, "rb") as file:
+        pickle.load(file)
+        return _Listing(*pickle.load(file))
+
+
+def _write_index(folder: Path, listings: list[_Listing]) -> None:
     planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # empty shards can have the same position
     planner.set_up_planner({}, is_coordinator=True)
-    _, index = planner.create_global_plan([receipt.plan for receipt in receipts.values()])  # it checks the coverage
+    _, index = planner.create_global_plan([listing.plan for listing in listings])  # it checks the coverage
     writer = dcp.FileSystemWriter(folder)
     writer.set_up_storage_writer(True)
-    writer.finish(index, [receipt.results for receipt in reversed(receipts.values())])  # of equals, the last counts
+    writer.finish(index, [listing.results for listing in reversed(listings)])  # of equals, the last counts

@@ -1,4 +1,4 @@
-"""Loads a checkpoint but for its modules' tensors, which can then be read straight into the live modules.
+"""Loads a checkpoint but for its modules' and optimizers' tensors, which can then be read straight into place.
 
 A resume must know that a file is intact before it changes anything, and a second copy of the weights is what makes a
 load slow. So those tensors are read twice, first only to check them. The second time, they are in the page cache. A
@@ -37,7 +37,7 @@ _PLAIN_NAME = re.compile(
 
 
 class UnreadTensor(NamedTuple):
-    """A tensor of a module that is still in the file."""
+    """A tensor that is still in the file."""
 
     key: str  # in the file
     paths: list[KeyPath]
@@ -74,12 +74,23 @@ def module_keys(content: Any, where: KeyPath = ()) -> Iterator[KeyPath]:
                 yield from module_keys(value, (*where, key))
 
 
+def moment_keys(content: Any, where: KeyPath = ()) -> Iterator[KeyPath]:
+    """The key paths of what optimizers' state dicts hold for each parameter, apart from the per-rank ones."""
+    if isinstance(content, dict) and "param_groups" in content and isinstance(state := content.get("state"), dict):
+        for index, moments in state.items():
+            yield from ((*where, "state", index, key) for key in (moments if isinstance(moments, dict) else ()))
+    elif module_versions(content) is None and not holds_only(content):
+        for key, value in children(content) or ():
+            if key != PRIVATE:
+                yield from moment_keys(value, (*where, key))
+
+
 def memory_at(address: int, size: int) -> memoryview:
     """``Tensor.numpy`` would keep the memory from ever being resized."""
     return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
 
 
-def load_deferring_modules(file: BinaryIO, name: str) -> tuple[Any, Unread] | None:
+def load_deferring(file: BinaryIO, name: str, *, moments_too: bool) -> tuple[Any, Unread] | None:
     """The verified content, or None for a file that needs an ordinary load. It must stay open until all is read."""
     if torch.__version__ < "2.8":  # whose torch.load may not take skip_data
         return None
@@ -103,7 +114,8 @@ def load_deferring_modules(file: BinaryIO, name: str) -> tuple[Any, Unread] | No
     if [by_key[key].size for key in keys] != [storage.nbytes() for storage in storages]:
         return None
     key_by_address = {storage.data_ptr(): key for key, storage in zip(keys, storages, strict=True)}
-    unread = _unread_tensors(content, key_by_address, outline)
+    deferred = {*module_keys(content), *(moment_keys(content) if moments_too else ())}
+    unread = _unread_tensors(content, deferred, key_by_address, outline)
     later = {tensor.key for tensor in unread}
     now = {by_key[key]: memory_at(at, by_key[key].size) for at, key in key_by_address.items() if key not in later}
     archive.check(list(by_key.values()), into=now)
@@ -117,12 +129,13 @@ def is_plain(archive: Archive, outline: Outline) -> bool:
     return is_stored_as_is and outline.content is not None and all(map(_PLAIN_NAME.fullmatch, outline.names))
 
 
-def _unread_tensors(content: object, key_by_address: dict[int, str], outline: Outline) -> list[UnreadTensor]:
-    """Find the tensors whose storage is used only in modules' state dicts, and only as a whole.
+def _unread_tensors(
+    content: object, deferred: set[KeyPath], key_by_address: dict[int, str], outline: Outline
+) -> list[UnreadTensor]:
+    """Find the tensors whose storage is used only at ``deferred`` paths, and only as a whole.
 
     A single number is left out: it may be a setting, which a resume looks at while it plans.
     """
-    in_modules = set(module_keys(content))
     found: dict[int, dict[KeyPath, Tensor]] = collections.defaultdict(dict)
     for where, value in leaves(content, skip=SCALARS):
         if isinstance(value, Tensor):
@@ -133,8 +146,8 @@ def _unread_tensors(content: object, key_by_address: dict[int, str], outline: Ou
         key = key_by_address.get(address)
         are_all_uses = key is not None and len(set(map(id, tensors.values()))) == outline.uses[key]
         are_alike = all(tensor.is_set_to(first) and tensor.dtype == first.dtype for tensor in tensors.values())
-        is_weight = tensors.keys() <= in_modules and first.numel() > 1 and _fills_its_storage(first)
-        if key and are_all_uses and are_alike and is_weight:
+        can_wait = tensors.keys() <= deferred and first.numel() > 1 and _fills_its_storage(first)
+        if key and are_all_uses and are_alike and can_wait:
             unread.append(UnreadTensor(key, list(tensors), first, first.detach))
             for path in tensors:
                 value_at(content, path[:-1])[path[-1]] = first
@@ -156,7 +169,7 @@ def _read(archive: Archive, by_key: dict[str, Entry], targets: list[tuple[Unread
     for (key, _, placeholder, _), target in targets:
         if target.is_cpu and target.stride() == placeholder.stride():
             into[by_key[key]] = memory_at(target.data_ptr(), target.nbytes)
-        else:  # one at a time, so that a GPU's weights are never all on the host
+        else:  # one at a time, so that a GPU's tensors are never all on the host
             staged = torch.empty_like(placeholder)
             archive.check([by_key[key]], into={by_key[key]: memory_at(staged.data_ptr(), staged.nbytes)})
             target.copy_(staged)

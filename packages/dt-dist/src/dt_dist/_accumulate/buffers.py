@@ -5,7 +5,7 @@ Each microbatch starts from the step's values, and the step ends with those that
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -106,13 +106,14 @@ class Buffers:
             with torch.inference_mode():  # a validation pass may have left inference tensors
                 copy_each([tensor for tensor, _ in pairs], [value for _, value in pairs])
 
-    def finish(self, assignments: list[Assignment], sync: Sync) -> None:
-        """Give all ranks the first microbatch's result. ``assignments`` are those of the first rank."""
+    def finish(self, assignments: list[Assignment], devices: Mapping[str, torch.device], sync: Sync) -> None:
+        """Give all ranks the first microbatch's result, given the first rank's assignments and the model's devices."""
         tensors = self._assigned_tensors
         if sync.index > 0:
             layouts = (each.value for each in assignments if isinstance(each.value, list))
             tensors = [
-                torch.empty(shape, dtype=getattr(torch, dtype), device=device) for shape, dtype, device in layouts
+                torch.empty(shape, dtype=getattr(torch, dtype), device=devices.get(kind, kind))
+                for shape, dtype, kind in layouts
             ]
         if not sync.is_alone:
             send_unchecked([*self._after_first, *tensors], sync.ranks[0], sync)

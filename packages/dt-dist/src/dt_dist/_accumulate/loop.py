@@ -8,7 +8,7 @@ import hashlib
 import random
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -36,11 +36,15 @@ class _LeftEarlyError(RankError):
 
 
 class _Report(NamedTuple):
-    """What a rank tells the others after its last microbatch."""
+    """What a rank tells after its last microbatch, and what all hear of that."""
 
-    spans: list[tuple[int, int]]  # of its subtrees
     unused: list[int]  # the numbers of the parameters with no gradient
     assignments: list[Assignment]
+
+
+def _merge_reports(sent: list[Any]) -> _Report:
+    reports = [_Report(*fields) for fields in sent]
+    return _Report(sorted(set.intersection(*(set(each.unused) for each in reports))), reports[0].assignments)
 
 
 def accumulate(
@@ -105,7 +109,7 @@ def accumulate(
     earlier_gradients = replica.take_gradients()
     _guard().begin(replica.parameters)
     try:
-        with sync.all_or_none() as closings:
+        with sync.reducing(_merge_reports) as closings:
             for index, microbatch in enumerate(microbatches, sum(counts[: sync.index])):
                 reseed(index)
                 with _apart_from_other_ranks(sync):
@@ -117,21 +121,20 @@ def accumulate(
                 replica.buffers.rewind()
             used = {number for each in subtrees for number, total in enumerate(each.sums) if total is not None}
             unused = [number for number in range(len(replica.parameters)) if number not in used]
-            closings.sent = _Report([(each.start, each.size) for each in subtrees], unused, replica.buffers.assignments)
+            closings.sent = _Report(unused, replica.buffers.assignments)
     except BaseException as error:  # the step is dropped on all ranks, so that a loop which catches this can continue
         replica.put_back(earlier_gradients)
         if isinstance(error, _LeftEarlyError) and isinstance(error.__cause__, GeneratorExit):
             return  # nobody could catch it on this rank, where the optimizer's step raises instead
         raise
 
-    reports = [_Report(*fields) for fields in closings.received]
-    unused_by_all = set.intersection(*(set(report.unused) for report in reports))
+    report = _Report(*closings.received)
+    unused_by_all = set(report.unused)
     buckets = [[number for number in bucket if number not in unused_by_all] for bucket in replica.buckets]
     replica.put_back(earlier_gradients)
-    spans = [report.spans for report in reports]
-    for parameter, mean in tree_sum.means(subtrees, spans, replica.parameters, buckets, sync):
+    for parameter, mean in tree_sum.means(subtrees, counts, replica.parameters, buckets, sync):
         parameter.grad = mean if parameter.grad is None else mean.add_(parameter.grad)
-    replica.buffers.finish([Assignment(*fields) for fields in reports[0].assignments], sync)
+    replica.buffers.finish([Assignment(*fields) for fields in report.assignments], replica.accelerators, sync)
     reseed(sum(counts))
     _guard().finish(replica.parameters)
     replica.mark_the_weights()
@@ -160,7 +163,8 @@ def _seed_globally(seed: int, counter: int, accelerators: Iterable[str]) -> None
     np.random.seed((key + counter) % 2**32)
     torch.default_generator.manual_seed(((key >> 32) + counter) % 2**32)
     for name in accelerators:
-        torch.get_device_module(name).manual_seed(((key >> 64) + counter) % 2**63)
+        module = torch.get_device_module(name)
+        getattr(module, "manual_seed_all", module.manual_seed)(((key >> 64) + counter) % 2**63)
 
 
 class _StepGuard:

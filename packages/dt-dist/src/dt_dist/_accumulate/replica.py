@@ -35,7 +35,7 @@ class Replica:
         check_usable("accumulate", range(len(tensors)), tensors, written=False)
         self.buckets = list(buckets(self.parameters))
         kinds = [self.parameters[bucket[0]] for bucket in self.buckets]
-        self.accelerators = {parameter.device.type for parameter in kinds} - {"cpu"}
+        self.accelerators = {each.device.type: each.device for each in reversed(kinds) if not each.is_cpu}  # by type
         self._needs_conversion = any(each.is_complex() or sum_dtype(each) != gradient_dtype(each) for each in kinds)
 
     def _all_tensors(self) -> Iterator[tuple[str, Tensor]]:

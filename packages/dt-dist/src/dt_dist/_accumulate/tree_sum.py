@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import cast
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -21,8 +20,7 @@ from .._core.sync.sync import Sync
 from .torch_internals import add_each, concatenate, split_like
 
 _BUCKET_BYTES = 4 << 20  # of gradients that travel together
-
-Spans = list[list[tuple[int, int]]]  # for each rank, the start and size of each of its subtrees
+_all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its earlier name
 
 
 @dataclasses.dataclass
@@ -51,15 +49,69 @@ def push(subtrees: list[Subtree], new: Subtree) -> None:
         subtrees[-1].add(right)
 
 
-def _total(subtrees: Iterable[Subtree]) -> Tensor:
-    """The root, given subtrees of one tensor each that cover all microbatches."""
-    joined: list[Subtree] = []
-    for subtree in subtrees:
-        push(joined, subtree)
-    while len(joined) > 1:
-        right = joined.pop()
-        joined[-1].add(right)
-    return cast(Tensor, joined[0].sums[0])
+def _starts_of_subtrees(start: int, count: int) -> Iterator[int]:
+    """Where the subtrees begin that ``push`` leaves of ``count`` microbatches from ``start`` on."""
+    end = start + count
+    while start < end:
+        yield start
+        size = 1
+        while start % (2 * size) == 0 and start + 2 * size <= end:
+            size *= 2
+        start += size
+
+
+def _levels(starts: list[int]) -> Iterator[list[tuple[int, int]]]:
+    """The additions that join the subtrees with these starts, level by level: pairs of a left and a right one."""
+    unjoined, size = list(range(len(starts))), 2
+    while len(unjoined) > 1:
+        if pairs := [(a, b) for a, b in itertools.pairwise(unjoined) if starts[a] // size == starts[b] // size]:
+            yield pairs
+        joined = {right for _, right in pairs}
+        unjoined, size = [number for number in unjoined if number not in joined], 2 * size
+
+
+def _as_index(rows: Sequence[int], device: torch.device) -> slice | Tensor:
+    """Evenly spaced rows, which are the usual case, can be added with no copy."""
+    spacing = rows[1] - rows[0] if len(rows) > 1 else 1
+    if list(rows) == list(range(rows[0], rows[-1] + 1, spacing)):
+        return slice(rows[0], rows[-1] + 1, spacing)
+    return torch.tensor(rows, device=device)
+
+
+class _Top:
+    """The tree above the ranks' subtrees. It is worked out once in a step, so a bucket takes one addition a level.
+
+    Args:
+        counts: The number of microbatches on each rank.
+    """
+
+    def __init__(self, counts: list[int], sync: Sync) -> None:
+        firsts = itertools.accumulate(counts, initial=0)
+        starts = [list(_starts_of_subtrees(first, count)) for first, count in zip(firsts, counts, strict=False)]
+        self._sync = sync
+        self._subtrees_by_rank = list(map(len, starts))
+        self._subtrees = sum(self._subtrees_by_rank)
+        self._levels = list(_levels(list(itertools.chain(*starts))))
+        if not sync.is_alone:
+            self._device = device = wire_device(sync.group)
+            self._indices = [[_as_index(rows, device) for rows in zip(*pairs, strict=True)] for pairs in self._levels]
+
+    def total(self, rows: list[Tensor]) -> Tensor:
+        """The root, given a vector for each of this rank's subtrees. Those are overwritten."""
+        sync = self._sync
+        if sync.is_alone:
+            for left, right in itertools.chain(*self._levels):
+                rows[left] += rows[right]
+            return rows[0]
+        slices = [row.to(self._device).view(sync.size, -1) for row in rows]
+        sent = torch.stack(slices, dim=1) if len(slices) > 1 else slices[0]  # by receiving rank, then by subtree
+        received = sent.new_empty(self._subtrees, sent.shape[-1])
+        sent_bytes, received_bytes = as_bytes(sent).view(sync.size * len(rows), -1), received.view(torch.uint8)
+        dist.all_to_all_single(received_bytes, sent_bytes, self._subtrees_by_rank, group=sync.group)
+        for lefts, rights in self._indices:
+            received[lefts] += received[rights]
+        _all_gather_single(as_bytes(slices[0]), as_bytes(received[0]), sync.group)
+        return slices[0].flatten()
 
 
 def buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
@@ -76,18 +128,15 @@ def buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
 
 
 def means(
-    own: list[Subtree], spans: Spans, parameters: Sequence[Tensor], used: list[list[int]], sync: Sync
+    own: list[Subtree], counts: list[int], parameters: Sequence[Tensor], used: list[list[int]], sync: Sync
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each parameter in the ``used`` buckets, with its mean gradient."""
-    count = sum(size for _, size in itertools.chain(*spans))
+    """Each parameter in the ``used`` buckets, with its mean gradient, given each rank's count of microbatches."""
+    top, count = _Top(counts, sync), sum(counts)
     for bucket in filter(None, used):
         members = [parameters[number] for number in bucket]
         length = sum(map(Tensor.numel, members))
         rows = [_take_flat(subtree, bucket, members, padding=-length % sync.size) for subtree in own]
-        if sync.is_alone:
-            total = _total(Subtree(each.start, each.size, [row]) for each, row in zip(own, rows, strict=True))
-        else:
-            total = _total_over_ranks(rows, spans, sync)
+        total = top.total(rows)
         # Each rank scales on the parameters' device, since a GPU rounds that step differently from a CPU.
         mean = total[:length].to(members[0].device).mul_(1 / count).to(gradient_dtype(members[0]))
         for parameter, gradient in zip(members, split_like(mean, members), strict=True):
@@ -115,15 +164,3 @@ def gradient_dtype(tensor: Tensor) -> torch.dtype:
 def sum_dtype(parameter: Tensor) -> torch.dtype:
     """A sum in float16 could overflow where the mean does not."""
     return torch.float32 if (dtype := gradient_dtype(parameter)) == torch.float16 else dtype
-
-
-def _total_over_ranks(rows: list[Tensor], spans: Spans, sync: Sync) -> Tensor:
-    slices = [row.to(wire_device(sync.group)).view(sync.size, -1) for row in rows]
-    sent = torch.stack(slices, dim=1) if len(slices) > 1 else slices[0]  # by receiving rank, then by subtree
-    received = sent.new_empty(sum(map(len, spans)), sent.shape[-1])
-    sizes = [len(each) * received[0].nbytes for each in spans]
-    dist.all_to_all_single(as_bytes(received), as_bytes(sent), output_split_sizes=sizes, group=sync.group)
-    pairs = zip(itertools.chain(*spans), received, strict=True)
-    own_slice = _total(Subtree(start, size, [row]) for (start, size), row in pairs)
-    dist.all_gather([as_bytes(each) for each in slices[0]], as_bytes(own_slice), sync.group)
-    return slices[0].flatten()

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from .derive import MASK64, mix64, scramble32
-from .rng_states import ACCELERATORS, GLOBAL_GENERATORS, get_state, set_state
+from .rng_states import ACCELERATORS, GLOBAL_GENERATORS, device_generators, get_state, set_state
 from .versions import check_version
 
 # Which of derive_words' words seeds which RNG. The CPU's three are all Mersenne Twisters, and would agree on a seed.
@@ -40,16 +40,17 @@ def reseed_cpu(words: Sequence[int], counter: int) -> None:
 
 
 def reseed(words: Sequence[int], counter: int) -> None:
-    """Seed the CPU RNGs and the current device's, and no other device's."""
+    """Seed the CPU RNGs, and all devices' alike, as ``torch.manual_seed`` does. A model may be on any of them."""
     reseed_cpu(words, counter)
     if module := accelerator():
-        module.manual_seed(mix64(words[DEVICE_WORD] ^ (counter & MASK64)))
+        getattr(module, "manual_seed_all", module.manual_seed)(mix64(words[DEVICE_WORD] ^ (counter & MASK64)))
 
 
 @contextlib.contextmanager
-def cpu_rngs_kept() -> Iterator[None]:
-    """Put the CPU RNG states back afterwards."""
-    states = [(generator, get_state(generator)) for generator in GLOBAL_GENERATORS.values()]
+def rngs_kept(accelerator: ModuleType | None = None) -> Iterator[None]:
+    """Put the CPU RNG states back afterwards, and those of this accelerator's devices."""
+    on_devices = [accelerator, *device_generators(accelerator)] if accelerator else []
+    states = [(generator, get_state(generator)) for generator in (*GLOBAL_GENERATORS.values(), *on_devices)]
     try:
         yield
     finally:
@@ -72,22 +73,25 @@ class GlobalRNG:
     __dt_resizing__ = "keep fresh"  # what a Checkpointer does at another world size
 
     def state_dict(self) -> dict[str, Any]:
-        """The RNG states as plain values. Of the accelerators, only the current device is read."""
+        """The RNG states as plain values."""
         module = accelerator()
         return {
             "version": 1,
             **{name: get_state(generator) for name, generator in GLOBAL_GENERATORS.items()},
             "device": {module.__name__: get_state(module)} if module else {},
+            "all_devices": list(map(get_state, device_generators(module))) if module else [],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the saved RNG states, the accelerator's on the current device."""
+        """Restore the RNG states, each device's by its index. The current device gets the one that was current."""
         check_version("GlobalRNG", state, version=1, package="dt-rand")
         for name, generator in GLOBAL_GENERATORS.items():
             set_state(generator, state[name])
         module = accelerator()
         for name, text in state["device"].items():
             if module and module.__name__ == name:
+                for generator, saved in zip(device_generators(module), state.get("all_devices", ()), strict=False):
+                    set_state(generator, saved)
                 set_state(module, text)
             else:
                 warnings.warn(

@@ -6,6 +6,8 @@ These values are a stored format. JSON can hold them, and no ``map_location`` ca
 from __future__ import annotations
 
 import random
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,12 @@ def set_state(generator: Any, state: Any) -> None:
     else:
         generator.get_rng_state()  # it starts the device, whose lazy start would run a queued seed last
         generator.set_rng_state(_as_tensor(state))
+
+
+def device_generators(accelerator: ModuleType) -> Sequence[torch.Generator]:
+    """The generator of each device, by index. To use one takes no memory on its device. MPS, with one, lists none."""
+    accelerator.get_rng_state()  # they exist once the accelerator has started
+    return getattr(accelerator, "default_generators", ())
 
 
 def _as_tensor(text: str) -> torch.Tensor:

@@ -14,7 +14,6 @@ from . import global_rng
 from . import rank as _rank
 from .checks import whole_number
 from .derive import derive_words
-from .rng_states import get_state, set_state
 from .torch_internals import group_store, is_in_bad_fork
 
 _seeds_drawn = itertools.count()
@@ -40,14 +39,14 @@ def _shared_seed() -> int:
 def _turn_nvls_off() -> None:
     """From Hopper on, NCCL may have the switch add in any order. It reads this variable as the group is made."""
     dist = _rank.live_distributed()
-    is_settled = "NCCL_ALGO" in os.environ or os.environ.get("NCCL_NVLS_ENABLE") == "0"
+    is_settled = "NCCL_NVLS_ENABLE" in os.environ or os.environ.get("NCCL_ALGO", "").lower() in ("ring", "tree")
     is_too_late = dist is not None and dist.get_world_size() > 1 and "nccl" in dist.get_backend_config()
     if is_too_late and not is_settled and torch.cuda.get_device_capability() >= (9, 0):
         raise RuntimeError(
             "seed_everything(deterministic=True) comes too late for NCCL, whose sums can vary on this GPU. Call it "
-            "before the process group is made, or export NCCL_ALGO=^NVLS."
+            "before the process group is made, or export NCCL_NVLS_ENABLE=0."
         )
-    os.environ.setdefault("NCCL_ALGO", "^NVLS")
+    os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # NCCL_ALGO=^NVLS would leave NVLSTree on, which runs across nodes
 
 
 def seed_everything(seed: int | None = None, *, per_rank: bool = False, deterministic: bool = False) -> int:
@@ -96,17 +95,14 @@ def seeded(seed: int) -> Iterator[None]:
     words = derive_words(seed, "block")
     accelerator = global_rng.accelerator()
     in_worker = torch.utils.data.get_worker_info() is not None
-    with global_rng.cpu_rngs_kept():
-        if accelerator is None or in_worker or is_in_bad_fork(accelerator):  # a forked process cannot use the device
+    if accelerator is None or in_worker or is_in_bad_fork(accelerator):  # a forked process cannot use the device
+        with global_rng.rngs_kept():
             global_rng.reseed_cpu(words, 0)
             yield
-        else:
-            device_state = get_state(accelerator)
+    else:
+        with global_rng.rngs_kept(accelerator):
             global_rng.reseed(words, 0)
-            try:
-                yield
-            finally:
-                set_state(accelerator, device_state)
+            yield
 
 
 def seed_worker(worker_id: int) -> None:

@@ -87,8 +87,11 @@ class Generators:
         self.search()
 
     def include_device(self) -> None:
-        """Count the current CUDA device's generator among the global ones, if the program has started one."""
+        """Count the GPUs' generators among the global ones, if the program has started CUDA."""
         if torch.cuda.is_initialized():
+            for index, generator in enumerate(torch.cuda.default_generators):
+                if index != torch.cuda.current_device():
+                    self._globals[f"GPU {index}'s"] = generator
             self._globals["the device's"] = torch.cuda.default_generators[torch.cuda.current_device()]
 
     def search(self) -> bool:

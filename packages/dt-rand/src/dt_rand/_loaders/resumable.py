@@ -14,7 +14,7 @@ from typing import Any
 from .._core import rank as _rank
 from .._core.checks import whole_number
 from .._core.derive import derive_words
-from .._core.global_rng import cpu_rngs_kept, reseed_cpu
+from .._core.global_rng import reseed_cpu, rngs_kept
 from .._core.versions import check_version
 from .epochs.attributes import OrderAttributes, Values
 from .epochs.base import Batch, ReplayError, Start
@@ -123,7 +123,7 @@ class ResumableLoader:
             return len(self._loader)
         if self._next_batch is None:
             self._source.set_epoch(self._epoch)
-        with cpu_rngs_kept():
+        with rngs_kept():
             reseed_cpu(derive_words(self._seed, "length", self._epoch), 0)
             return len(self._loader)
 

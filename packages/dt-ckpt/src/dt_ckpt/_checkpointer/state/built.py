@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from ..._torch_files.trees import KeyPath, is_sharded
 from . import memory
 from .nodes import Built, Node, Role
@@ -36,6 +38,7 @@ class Program:
         self.root = self.values[0]
         self.stateful = [each for each in self.values if each.handler.kind == STATEFUL]
         arrays = [each for each in self.values if issubclass(each.cls, memory.Array)]
+        self._tensors = [each for each in arrays if issubclass(each.cls, torch.Tensor)]
         self.is_sharded = any(is_sharded(each.value) for each in arrays)
         for (number,), view in memory.find_views({(number,): each.value for number, each in enumerate(arrays)}).items():
             arrays[number].memory_owner = arrays[view["owner"][0]]  # type: ignore[call-overload]
@@ -48,6 +51,11 @@ class Program:
         self.values.append(built)
         self._by_id.setdefault(id(value), built)
         return built
+
+    def devices(self) -> list[torch.device]:
+        """The accelerators that the built tensors are on now, in the order of the first tensor on each."""
+        tensors = (each.value for each in self._tensors)
+        return list({each.device: None for each in tensors if each is not ABSENT and not (each.is_cpu or each.is_meta)})
 
     def find(self, value: object) -> Built | None:
         """The built value for a live object. None if the run has made it."""

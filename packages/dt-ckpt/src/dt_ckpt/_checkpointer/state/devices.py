@@ -49,6 +49,7 @@ class Devices:
 
     def __init__(self, saved: SavedState, built_at: Callable[[KeyPath], object]) -> None:
         self._records = saved.layout.records
+        self._held_twice = {record["alias_of"] for record in self._records.values() if "alias_of" in record}
         on_accelerator = {path: record for path, record in self._records.items() if "device" in record}
         self._are_recorded = bool(on_accelerator)
         self._moved: dict[str, torch.device] = {}
@@ -60,9 +61,14 @@ class Devices:
         """The device type that a tensor was saved from. None if the run used only the CPU, which says nothing."""
         return self._records.get(path, {}).get("device", "cpu") if self._are_recorded else None
 
+    def _is_a_moment(self, path: KeyPath) -> bool:
+        """Its optimizer moves it to its parameter, if it is this rank's at all, unless something else holds it too."""
+        is_an_optimizers = path[-3:-2] == ("state",) and "dtypes" in self._records.get(path[:-3], ())
+        return is_an_optimizers and path not in self._held_twice
+
     def place(self, stored: Tensor, path: KeyPath, live: object) -> Tensor:
         """A stored tensor on its device. ``live`` is what stands at its path now."""
-        if is_sharded(stored) or stored.is_meta:
+        if is_sharded(stored) or not stored.is_cpu or self._is_a_moment(path):
             return stored
         device = choose_device(self.saved_type(path), live.device if isinstance(live, Tensor) else None, self._moved)
         if device == stored.device:

@@ -149,7 +149,7 @@ class Resume(NamedTuple):
     is_built_as_before: Callable[[KeyPath], bool]  # whether the digests say so
     kept_fresh: Collection[KeyPath]  # what stays as it was built, because it was saved for another world size
     stateful: list[object]  # the program's objects that have a state dict
-    reads: Mapping[KeyPath, Callable[[], None]]  # for a module, the action that reads its tensors straight into it
+    reads: Mapping[KeyPath, Callable[[], None]]  # for a module or an optimizer, what reads its tensors into place
     classes: Classes
     devices: Devices
     watcher: StepWatcher

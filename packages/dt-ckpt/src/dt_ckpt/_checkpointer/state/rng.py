@@ -1,4 +1,4 @@
-"""The global RNG states of Python, NumPy, torch and this rank's accelerator, each as text under its name."""
+"""The global RNG states of Python, NumPy, torch and the accelerator's devices, each as text under its name."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..rng_states import ACCELERATORS, GLOBAL_GENERATORS, get_state, set_state
+from ..rng_states import ACCELERATORS, GLOBAL_GENERATORS, device_generators, get_state, set_state
 
 States = dict[str, str]
 
@@ -25,20 +25,30 @@ class Seed(NamedTuple):
 Continuation = dict[str, str | Seed]
 
 
-def accelerator_in_use() -> str | None:
-    """``"cuda"`` or its like, if the program has started one. Asking starts none."""
-    for name in ACCELERATORS:
-        module = getattr(torch, name)
+def _device_generators(accelerator: str, devices: Sequence[torch.device]) -> dict[str, Any]:
+    """An accelerator's generators by name. One may have several, of which the last counts in a restore.
+
+    A rank may come back on another GPU. So a generator is known by its index, by being the current one, and by its
+    place among the ``devices`` that hold the state.
+    """
+    module = getattr(torch, accelerator)
+    by_index = device_generators(module)
+    holding = [by_index[device.index] for device in devices if device.type == accelerator and by_index]
+    return {
+        **{f"{accelerator}:{index}": generator for index, generator in enumerate(by_index)},
+        accelerator: module,
+        **{f"{accelerator} {place} of {len(holding)}": generator for place, generator in enumerate(holding, 1)},
+    }
+
+
+def capture(devices: Sequence[torch.device]) -> States:
+    """Read the states, given the devices that hold the run's. That draws nothing, and starts no accelerator."""
+    generators: dict[str, Any] = dict(GLOBAL_GENERATORS)
+    for accelerator in ACCELERATORS:
+        module = getattr(torch, accelerator)
         if getattr(module, "is_initialized", module.is_available)():
-            return name
-    return None
-
-
-def capture() -> States:
-    """Read the states. That draws nothing."""
-    states = {name: get_state(generator) for name, generator in GLOBAL_GENERATORS.items()}
-    if name := accelerator_in_use():
-        states[name] = get_state(getattr(torch, name))
+            generators |= _device_generators(accelerator, devices)
+    states = {name: get_state(generator) for name, generator in generators.items()}
     return states | {name: json.dumps(states[name], separators=(",", ":")) for name in _AS_JSON}
 
 
@@ -63,10 +73,12 @@ def for_rank(saved: Sequence[States | None], rank: int, world_size: int) -> Cont
     return chosen
 
 
-def restore(states: Continuation) -> None:
-    """Set the states. One for an accelerator that this machine lacks is left out."""
-    accelerators = [name for name in ACCELERATORS if name in states and getattr(torch, name).is_available()]
-    generators: dict[str, Any] = GLOBAL_GENERATORS | {name: getattr(torch, name) for name in accelerators}
+def restore(states: Continuation, devices: Sequence[torch.device]) -> None:
+    """Set the states. Those for an accelerator that this machine lacks are left out."""
+    generators: dict[str, Any] = dict(GLOBAL_GENERATORS)
+    for accelerator in ACCELERATORS:
+        if accelerator in states and getattr(torch, accelerator).is_available():
+            generators |= _device_generators(accelerator, devices)
     for name, generator in generators.items():
         state = states.get(name)
         if isinstance(state, Seed):

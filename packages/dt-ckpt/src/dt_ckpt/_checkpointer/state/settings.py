@@ -22,7 +22,7 @@ from ..._core.errors import truncated_list
 from ..._torch_files.trees import SCALARS, KeyPath, leaves
 from .. import torch_internals
 from .built import Program
-from .handlers.optimizers import is_zero
+from .handlers.optimizers import is_zero, place_step_counts
 from .handlers.stateful import is_stateful
 from .nodes import Built, Match, Node, Resume, Write
 from .saved import STATEFUL, SavedState, Settings, name_of
@@ -229,6 +229,8 @@ class _Keeper:
                 group[key].detach().copy_(value)
             else:
                 group[key] = value
+        for number in {number for number, key in self._group_values if key in ("fused", "capturable")}:
+            place_step_counts(self._optimizer, number)
         for scheduler, name, value in self._attributes:
             setattr(scheduler, name, value)
         steps = max((replay.steps for replay in self._replays), default=0)  # they all have the same

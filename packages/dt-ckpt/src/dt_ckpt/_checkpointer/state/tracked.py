@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -42,6 +43,7 @@ class Collected(NamedTuple):
     saved: SavedState
     is_sharded: bool
     suits_any_world_size: bool  # whether dt_dist.accumulate trains it
+    devices: list[torch.device]  # the accelerators that hold it
     parameters: list[KeyPath]  # the tensors to look for NaN in
     partitioned: list[KeyPath]  # the optimizers in ``state`` of which each rank has only its share
 
@@ -126,6 +128,7 @@ class TrackedState:
             saved=saved,
             is_sharded=any(is_sharded(node.value) for path, node in arrays.items() if path[0] == STATE),
             suits_any_world_size=any(_is_trained_by_accumulate(node.value) for node in arrays.values()),
+            devices=self.program.devices(),
             parameters=[path for path, each in tensors.items() if type(each) is nn.Parameter or each.requires_grad],
             partitioned=[
                 path for path, node in stateful.items() if path[0] == STATE and optimizers.is_zero(node.value)

@@ -6,12 +6,13 @@ It goes through the group's key-value store, which is on the CPU under every bac
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, cast
 
 from ..._core import rank as _rank
 from . import groups, rounds
@@ -47,11 +48,6 @@ class _Decision(TypedDict, total=False):
     failure: Failure  # the exception that a rank has raised within the call
     error: str  # why the sync has failed: ranks are missing, or are in different calls
     timed_out_calls: list[str]  # with an error that ranks are missing: the calls that the others were in
-
-
-class _Variant(NamedTuple):
-    value: Any
-    indices: list[int] | None  # None for all, so that the decision's size does not grow with ranks that agree
 
 
 class Exchange:
@@ -147,13 +143,9 @@ class Sync:
         What a rank assigns to ``sent`` within the block, all ranks find in ``received`` after it, in the order of
         ``ranks``. It travels as JSON, so a tuple comes back as a list.
         """
-        with self.reducing(_variants) as exchange:
+        with self.reducing(_runs) as exchange:
             yield exchange
-        values = [None] * self.size
-        for value, indices in exchange.received:
-            for index in indices or range(self.size):
-                values[index] = value
-        exchange.received = values
+        exchange.received = [value for value, count in exchange.received for _ in range(count)]
 
     @contextlib.contextmanager
     def reducing(self, merge: Callable[[list[Any]], object]) -> Iterator[Exchange]:
@@ -250,10 +242,6 @@ def _decide(messages: list[_Message], calls: dict[int, str], merge: Callable[[li
     return _Decision(value=merge([message["value"] for message in messages]))
 
 
-def _variants(values: list[Any]) -> list[_Variant]:
-    indices_by_value: dict[str, list[int]] = {}
-    for index, value in enumerate(values):
-        indices_by_value.setdefault(json.dumps(value), []).append(index)
-    if len(indices_by_value) == 1:
-        return [_Variant(values[0], None)]
-    return [_Variant(values[indices[0]], indices) for indices in indices_by_value.values()]
+def _runs(values: list[Any]) -> list[tuple[Any, int]]:
+    """Each value with the number of ranks in a row that sent it, so that ranks which agree add nothing to the size."""
+    return [(json.loads(text), len(list(run))) for text, run in itertools.groupby(map(json.dumps, values))]

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..own_gpu import own_gpu
 from ..sync.rank_errors import RankError, contrast
 from ..sync.sync import Sync
 from .agreement import check_source
@@ -27,7 +28,9 @@ class _Announcement(NamedTuple):
 
 
 def _to_own_gpu(tensor: Tensor) -> Tensor:
-    return tensor.cuda() if torch.cuda.is_available() else tensor
+    return (
+        tensor.to(own_gpu(cast(dist.ProcessGroup, dist.group.WORLD), "cuda")) if torch.cuda.is_available() else tensor
+    )
 
 
 class _Pickler(pickle.Pickler):

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..own_gpu import own_gpu
+
 PIECE_BYTES = 16 << 20  # bounds the staging memory of a tensor that cannot travel as it is
 
 
@@ -27,7 +29,7 @@ def wire_device(group: dist.ProcessGroup, *, prefer_cpu: bool = False) -> torch.
     accelerators = [kind for kind, name in by_device.items() if kind != "cpu" and name != "gloo"]
     if not accelerators or (prefer_cpu and "cpu" in by_device):
         return torch.device("cpu")
-    return torch.device(accelerators[0], torch.get_device_module(accelerators[0]).current_device())
+    return own_gpu(group, accelerators[0])
 
 
 def pieces(tensor: Tensor) -> Iterator[Tensor]:

@@ -88,12 +88,8 @@ def _device_for(group: Any) -> torch.device:
     """The CPU if the group can use it, and otherwise this rank's GPU."""
     import torch
 
+    from ..own_gpu import own_gpu
+
     backends = torch.distributed.get_backend_config(group).split(",")  # such as "cpu:gloo,cuda:nccl"
     device_types = [backend.partition(":")[0] for backend in backends]
-    if "cpu" in device_types:
-        return torch.device("cpu")
-    gpus = torch.get_device_module(device_types[0])
-    index = gpus.current_device()
-    if index == 0:  # which it also is where the script has selected none, and only moves its tensors
-        index = max(range(gpus.device_count()), key=gpus.memory_reserved)
-    return group.bound_device_id or torch.device(device_types[0], index)
+    return torch.device("cpu") if "cpu" in device_types else own_gpu(group, device_types[0])

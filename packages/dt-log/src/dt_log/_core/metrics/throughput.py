@@ -10,11 +10,11 @@ from ..clock import clock_time
 
 
 def peak_memory() -> float | None:
-    """The most MiB that torch has held on the current GPU, if it uses one."""
+    """The most MiB that torch has held on any one GPU, if it uses one."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return None
-    return float(torch.cuda.max_memory_allocated()) / 2**20
+    return float(max(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))) / 2**20
 
 
 class Timings(NamedTuple):

@@ -134,6 +134,12 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def parameters_by_key(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[Any, Tensor]:
+    """An optimizer's parameters, under the keys that a state dict has for them."""
+    keys = [key for group in state["param_groups"] for key in group["params"]]
+    return dict(zip(keys, parameters_of(optimizer), strict=False))
+
+
 def parameter_dtypes(optimizer: Optimizer) -> list[str]:
     """The distinct dtypes of its parameters, as sorted text."""
     return sorted(map(str, {parameter.dtype for parameter in parameters_of(optimizer)}))
@@ -182,8 +188,9 @@ def _load(match: Match) -> None:
     zero: Any = optimizer if is_zero(optimizer) else None
     if zero is not None:
         optimizer, state = zero.optim, _share_of_this_rank(zero, state)
-    indices = [index for group in state["param_groups"] for index in group["params"]]
-    parameters = dict(zip(indices, parameters_of(optimizer), strict=False))
+    parameters = parameters_by_key(optimizer, state)
+    if read := match.resume.reads.get(match.path):
+        read()
     state["state"] = _in_live_tensors(state["state"], optimizer, parameters)
 
     def saved_device(keys: KeyPath) -> str | None:
@@ -203,21 +210,29 @@ def _load(match: Match) -> None:
                 outer.update({key: value for key, value in inner.items() if key not in ("params", "param_names")})
 
 
-def _in_live_tensors(stored: Mapping[Any, object], optimizer: Optimizer, parameters: Mapping[Any, Tensor]) -> Any:
-    """Copy the stored state into the tensors that the optimizer has, which the loop or a CUDA graph may hold too."""
+def live_moments(optimizer: Optimizer, parameters: Mapping[Any, Tensor]) -> dict[KeyPath, Tensor]:
+    """The tensors of its state that can be written to in place, by their parameter's key and their own."""
     present = {index: optimizer.state.get(parameter) for index, parameter in parameters.items()}
     live = {path: value for path, value in leaves(present, skip=SCALARS) if isinstance(value, Tensor)}
     if not live:
-        return stored
+        return {}
     others = [tensor for each in parameters.values() for tensor in (each, each.grad) if tensor is not None]
     views = memory.find_views({("other", number): tensor for number, tensor in enumerate(others)} | live)
     shared = views.keys() | {view["owner"] for view in views.values()}  # as a state that begins as p.detach() is
+    return {path: tensor for path, tensor in live.items() if path not in shared and not tensor.is_inference()}
+
+
+def _in_live_tensors(stored: Mapping[Any, object], optimizer: Optimizer, parameters: Mapping[Any, Tensor]) -> Any:
+    """Copy the stored state into the tensors that the optimizer has, which the loop or a CUDA graph may hold too."""
+    live = live_moments(optimizer, parameters)
+    if not live:
+        return stored
 
     def filled(path: KeyPath, value: object) -> object:
-        own = None if path in shared else live.get(path)
+        own = live.get(path)
         if own is None or not isinstance(value, Tensor) or (type(own), own.layout) != (type(value), value.layout):
             return value
-        if (own.shape, own.dtype) != (value.shape, value.dtype) or own.is_inference():
+        if (own.shape, own.dtype) != (value.shape, value.dtype):
             return value
         own.detach().copy_(value)
         return own
@@ -272,6 +287,19 @@ class _CastUndoer(NamedTuple):
         if self.dtypes_are_the_same is not None:
             return not self.dtypes_are_the_same and stored.shape == self.parameter.shape
         return _is_torchs_own(self.optimizer) and stored.shape == self.parameter.shape  # theirs have its dtype
+
+
+def place_step_counts(optimizer: Any, number: int) -> None:
+    """After a group's ``fused`` or ``capturable`` has changed. With either, all its state is beside the parameters."""
+    inner = optimizer.optim if is_zero(optimizer) else optimizer
+    group = optimizer.param_groups[number]
+    for parameter in group["params"]:
+        state = inner.state.get(parameter, {})
+        for key, value in state.items():
+            if isinstance(value, Tensor) and (group.get("fused") or group.get("capturable")):
+                state[key] = value.to(parameter.device)
+            elif isinstance(value, Tensor) and key == "step":
+                state[key] = value.cpu()
 
 
 def _reuse_tensor_settings(groups_before: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
