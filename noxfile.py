@@ -21,7 +21,7 @@ EXTRAS = "examples,safetensors"
 SUITES = ["dt_cli_parse", "dt_rand", "dt_log", "dt_dist", "dt_ckpt", "end_to_end"]
 
 # `suite` runs the gloo tests and the packaging ones in one go, which starts the ranks' fork server only once.
-nox.options.sessions = ["lint", "types", "build", "docs", "suite", *(f"tests({name}-nccl)" for name in SUITES[1:])]
+nox.options.sessions = ["lint", "types", "build", "docs", "suite", "gpus"]
 
 _installed: set[tuple[str, ...]] = set()
 
@@ -94,10 +94,30 @@ def tests(session: nox.Session, package: str, backend: str) -> None:
         pytest(session, f"tests/{package}", "-n2")
     elif has_gpu():
         pytest(session, f"tests/{package}", "--backend=nccl")
-    elif "nccl" in " ".join([*sys.argv, os.environ.get("NOXSESSION", "")]):
-        session.error("nccl needs a GPU and a CUDA build of torch, and torch sees no GPU here")
     else:
-        session.skip("not run: nccl needs a GPU")
+        session.error("nccl needs a GPU and a CUDA build of torch, and torch sees no GPU here. See `nox -s played`.")
+
+
+@nox.session(python=False)
+def gpus(session: nox.Session) -> None:
+    """The nccl tests on this machine's GPUs. Where there is none, the session `played` runs in its place."""
+    shared(session, *group("test", "types", "docs"))
+    if not has_gpu():
+        session.notify("played")
+        session.skip("there is no GPU")
+    pytest(session, "tests", "--backend=nccl")
+
+
+@nox.session(python=False, default=False)
+def played(session: nox.Session) -> None:
+    """The nccl tests, with CUDA and nccl played on the CPU by tests/played_cuda."""
+    if shutil.which(os.environ.get("CXX", "c++")) is None:
+        session.skip("left out: the played CUDA needs a C++ compiler, such as g++")
+    shared(session, *group("test", "types", "docs"))
+    if subprocess.call([PYTHON, "-c", "import torch; raise SystemExit(torch.backends.cuda.is_built())"]) != 0:
+        session.skip("left out: the played CUDA needs torch's CPU build")
+    session.run(PYTHON, "-m", "tests.played_cuda.build")
+    pytest(session, "tests", "--backend=nccl", "--played", "-n2", "--dist=worksteal")
 
 
 @nox.session(python=False)

@@ -24,7 +24,7 @@ SHAPES = [(32000, 4096), *LAYER * 32, (4096,), (32000, 4096)]
 
 
 def exchange_of_gradients(ranks):
-    """A function that does rank 0's work for one step's exchange. The tensors are tiny, and the backend does nothing."""
+    """A function that does rank 0's work for one step's exchange. The tensors are tiny, and nothing is sent."""
     real = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in SHAPES]
     buckets = list(tree_sum.buckets(real))
     parameters = [torch.zeros(512, dtype=torch.bfloat16) for _ in SHAPES]

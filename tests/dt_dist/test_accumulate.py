@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import itertools
 import random
 
 import numpy as np
@@ -316,3 +317,26 @@ def _other_weights(rank, change):
 @pytest.mark.parametrize("change", [torch.neg, torch.t])
 def test_weights_that_differ_only_in_sign_or_order(ranks, change):
     ranks.run(2, _other_weights, change)
+
+
+def test_the_tree_above_the_ranks_is_that_of_one_rank():
+    """Text stands in for the gradients, so the result shows each addition."""
+
+    def by_halves(start, end):
+        middle = start + (1 << (end - start - 1).bit_length() - 1 if end - start > 1 else 0)
+        return f"({by_halves(start, middle)}+{by_halves(middle, end)})" if end - start > 1 else str(start)
+
+    rng = random.Random(0)
+    for _ in range(200):
+        counts = [rng.randint(1, 9) for _ in range(rng.choice([1, 2, 7, 100]))]
+        starts = []
+        for rank, count in enumerate(counts):
+            first, pushed = sum(counts[:rank]), []
+            for index in range(first, first + count):
+                tree_sum.push(pushed, tree_sum.Subtree(index, 1, []))
+            assert list(tree_sum._starts_of_subtrees(first, count)) == [each.start for each in pushed]
+            starts += [each.start for each in pushed]
+        sums = [by_halves(start, end) for start, end in itertools.pairwise([*starts, sum(counts)])]
+        for left, right in itertools.chain(*tree_sum._levels(starts)):
+            sums[left] = f"({sums[left]}+{sums[right]})"
+        assert sums[0] == by_halves(0, sum(counts))

@@ -12,6 +12,8 @@ from torch.utils import data
 
 from dt_rand import GlobalRNG, ResumableLoader
 
+pytestmark = pytest.mark.cpu_only
+
 LENGTH, EPOCHS = 10, 3
 
 

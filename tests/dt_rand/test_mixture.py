@@ -13,6 +13,8 @@ from dt_rand import Mixture, StepSampler, step_loader
 
 from .test_loader import Augmented, take
 
+pytestmark = pytest.mark.cpu_only
+
 NAMES = "abcdefghi"
 WEIGHTS = st.dictionaries(st.sampled_from(NAMES), st.integers(0, 9) | st.floats(0.001, 1000), min_size=1).filter(
     lambda weights: any(weights.values())

@@ -13,6 +13,8 @@ import dt_rand
 
 from ..dt_ckpt.state import test_as_they_are
 
+pytestmark = pytest.mark.cpu_only
+
 
 def batches(folder, build, stop=None):
     """Three epochs, with a save after each batch."""

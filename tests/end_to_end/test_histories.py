@@ -25,6 +25,8 @@ from ..dt_log.writers.test_trackers import killer, nothing_leaves_the_machine  #
 from ..metric_files import read_jsonl, read_tensorboard
 from ..ranks import patch
 
+pytestmark = pytest.mark.cpu_only
+
 REFUSED = 3
 
 

@@ -18,6 +18,8 @@ from ..programs import ROOT, run, script
 from .jobs import JOBS, loaded_files
 from .projects import NAMES, source
 
+pytestmark = pytest.mark.cpu_only
+
 WITH_FOLDERS = [name for name in NAMES if name != "dt_cli_parse"]
 ROWS = [
     (wanted, package, re.findall(r"`([\w.]+)/?`", copied))

@@ -11,6 +11,8 @@ import torch
 from ..programs import ROOT
 from .test_docs import blocks
 
+pytestmark = pytest.mark.cpu_only
+
 # In the order of the page.
 NAMES = {
     "hertz-dev": "load_ckpt init_dist local0 rank0 print0 print0once printonce tqdm0",

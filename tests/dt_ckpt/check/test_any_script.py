@@ -12,6 +12,8 @@ from ...programs import script
 from . import test_suspects
 from .forked import check_forked, run_script
 
+pytestmark = pytest.mark.cpu_only
+
 # It saves every second step, and an epoch has six. With a second argument it resumes.
 SCRIPT = """
 import copy, os, random, sys, threading, time, torch, safetensors.torch

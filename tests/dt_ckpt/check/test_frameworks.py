@@ -6,6 +6,8 @@ import pytest
 from ...programs import script
 from .forked import check_forked
 
+pytestmark = pytest.mark.cpu_only
+
 START = """
 import sys, warnings; warnings.simplefilter("ignore")
 import os, torch

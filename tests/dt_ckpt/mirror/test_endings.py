@@ -14,6 +14,8 @@ from ...ranks import free_port, patch
 from ..run.test_crashes import FORMATS, Filled
 from .jobs import before_each_operation, leftovers, steps_in
 
+pytestmark = pytest.mark.cpu_only
+
 
 def _check_then_crash(rank, root, mirror, sharded, count):
     state = Filled(sharded)

@@ -20,6 +20,8 @@ from dt_ckpt import Checkpointer
 
 from ...ranks import device, patch
 
+pytestmark = pytest.mark.cpu_only
+
 FORMATS = pytest.mark.parametrize("sharded", [False, True], ids=["file", "sharded"])
 
 

@@ -237,3 +237,20 @@ def test_a_folders_index_cannot_run_code(tmp_path):
         with pytest.raises(pickle.UnpicklingError, match="posix.mkdir"):
             read()
     assert not (tmp_path / "has run").exists()
+
+
+def _saves_of_changing_shapes(rank, folder):
+    mesh, held = init_device_mesh(device().type, (2,)), {}
+    with Checkpointer(folder, {"held": held}) as ckpt:
+        for step, rows in enumerate([4, 4, 6, 6, 4]):
+            held["values"] = distribute_tensor(torch.full((rows, 2), float(step)), mesh, [Shard(0)])
+            ckpt.save(step)
+
+
+def test_an_index_is_used_again_only_while_the_shapes_stay(ranks, tmp_path):
+    ranks.run(2, _saves_of_changing_shapes, tmp_path)
+    folders = sorted(tmp_path.glob("step-*"))
+    stored = [dt_ckpt.load(folder)["held"]["values"] for folder in folders]
+    assert [(len(each), each.unique().item()) for each in stored] == [(4, 0), (4, 1), (6, 2), (6, 3), (4, 4)]
+    indices = [(folder / ".metadata").read_bytes() for folder in folders]  # one that is made anew has a new id
+    assert [indices.index(each) for each in indices] == [0, 0, 2, 2, 4]

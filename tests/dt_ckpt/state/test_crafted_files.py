@@ -17,6 +17,8 @@ from dt_ckpt import Checkpointer
 
 from .test_kinds import resume, save
 
+pytestmark = pytest.mark.cpu_only
+
 
 def test_a_file_cannot_have_dt_call_what_it_names(tmp_path):
     (precious := tmp_path / "precious").write_text("kept")

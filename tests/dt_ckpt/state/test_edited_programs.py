@@ -23,6 +23,8 @@ from dt_ckpt import Checkpointer
 
 from .test_kinds import bytes_in
 
+pytestmark = pytest.mark.cpu_only
+
 MARKER = "do-not-store"
 STEPS = 15  # in each start
 

@@ -16,6 +16,8 @@ from dt_ckpt import Checkpointer
 
 from .test_kinds import bytes_in, resume, save
 
+pytestmark = pytest.mark.cpu_only
+
 
 class Trainer:
     def __init__(self, **settings):

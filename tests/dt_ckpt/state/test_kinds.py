@@ -19,6 +19,8 @@ from torch import nn
 import dt_ckpt
 from dt_ckpt import Checkpointer
 
+pytestmark = pytest.mark.cpu_only
+
 Transition = collections.namedtuple("Transition", "observation reward")
 
 

@@ -167,10 +167,19 @@ def _fills_its_storage(tensor: Tensor) -> bool:
 def _read(archive: Archive, by_key: dict[str, Entry], targets: list[tuple[UnreadTensor, Tensor]]) -> None:
     into = {}
     for (key, _, placeholder, _), target in targets:
-        if target.is_cpu and target.stride() == placeholder.stride():
+        if target.stride() != placeholder.stride():
+            target.copy_(_filled(torch.empty_like(placeholder, device=target.device), archive, by_key[key]))
+        elif target.is_cpu:
             into[by_key[key]] = memory_at(target.data_ptr(), target.nbytes)
-        else:  # one at a time, so that a GPU's tensors are never all on the host
-            staged = torch.empty_like(placeholder)
-            archive.check([by_key[key]], into={by_key[key]: memory_at(staged.data_ptr(), staged.nbytes)})
-            target.copy_(staged)
+        else:
+            _filled(target, archive, by_key[key])
     archive.check(list(into), into=into)
+
+
+def _filled(tensor: Tensor, archive: Archive, entry: Entry) -> Tensor:
+    """Read into a dense tensor chunk by chunk, so that one on a GPU is never on the host."""
+    unfilled = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    for chunk in archive.chunks(entry):
+        unfilled[: len(chunk)].copy_(torch.frombuffer(chunk, dtype=torch.uint8))
+        unfilled = unfilled[len(chunk) :]
+    return tensor

@@ -191,9 +191,9 @@ class Archive:
 
     def read(self, entry: Entry) -> bytes:
         """A small entry's verified content."""
-        return b"".join(bytes(chunk) for chunk in self._chunks(entry))
+        return b"".join(bytes(chunk) for chunk in self.chunks(entry))
 
-    def _chunks(self, entry: Entry, into: memoryview | None = None) -> Iterator[bytes | memoryview]:
+    def chunks(self, entry: Entry, into: memoryview | None = None) -> Iterator[bytes | memoryview]:
         """The entry's content, each chunk valid until the next. Raises at the end if its CRC is wrong."""
         crc = size = 0
         for chunk in self._inflated(entry) if entry.deflated else self._raw(entry, into):
@@ -269,7 +269,7 @@ class Archive:
                 except IndexError:
                     return
                 for entry in batch:
-                    for _ in self._chunks(entry, into.get(entry)):
+                    for _ in self.chunks(entry, into.get(entry)):
                         pass
 
         spare_cores = min(max((os.cpu_count() or 1) - 1, 1), _MOST_THREADS)  # one is for the block itself
