@@ -13,6 +13,8 @@ import dt_rand
 from dt_rand import StepSampler, step_loader
 from dt_rand._loaders import order as _order
 
+pytestmark = pytest.mark.cpu_only
+
 
 class Augmented(torch.utils.data.Dataset):
     offset = 0

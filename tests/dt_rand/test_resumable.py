@@ -23,7 +23,10 @@ import dt_rand
 from dt_rand import ResumableLoader
 
 EPOCHS = 3
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
+pytestmark = [
+    pytest.mark.cpu_only,
+    pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork"),
+]
 
 
 def draws():

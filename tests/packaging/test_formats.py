@@ -21,6 +21,8 @@ from ..programs import ROOT, python
 from ..server import Server
 from . import released_runs
 
+pytestmark = pytest.mark.cpu_only
+
 
 @pytest.fixture
 def v1(tmp_path):

@@ -29,7 +29,18 @@ def build():
         library.parent.mkdir(parents=True)
         # The files are compiled as one, since reading torch's headers takes most of the time.
         whole = "".join(f'#include "{source.name}"\n' for source in sources if source.suffix == ".cpp")
-        command = [COMPILER, "-std=c++20", "-shared", "-fPIC", "-x", "c++", "-", "-o", library.with_suffix(".part")]
+        command = [
+            COMPILER,
+            "-std=c++20",
+            "-O1",
+            "-shared",
+            "-fPIC",
+            "-x",
+            "c++",
+            "-",
+            "-o",
+            library.with_suffix(".part"),
+        ]
         command += ["-I", HERE / "native", "-isystem", torch / "include"]
         command += ["-L", torch / "lib", "-lc10", "-ltorch_cpu", "-Xlinker", "-rpath", "-Xlinker", torch / "lib"]
         subprocess.run(command, input=whole, text=True, check=True)

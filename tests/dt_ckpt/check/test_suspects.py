@@ -7,6 +7,8 @@ import pytest
 from ...programs import script
 from .forked import check_forked
 
+pytestmark = pytest.mark.cpu_only
+
 SCRIPT = """
 import collections, copy, dataclasses, random, sys, time, types
 import numpy as np, torch, dt_ckpt

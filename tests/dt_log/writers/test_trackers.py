@@ -21,7 +21,7 @@ from dt_log._trackers import tracked
 from ...programs import Program, is_listening, python
 from ...ranks import free_port, patch
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
 
 
 @pytest.fixture(autouse=True)

@@ -19,18 +19,6 @@ static void claim(c10d::ProcessGroup& group, DeviceIndex device) {
   claimed.insert({&group, device});
 }
 
-// Replace the device tensors in an argument by their views on the host, and note them.
-static c10::IValue to_send(const c10::IValue& argument, std::vector<Tensor>& on_device) {
-  if (argument.isList()) {
-    c10::impl::GenericList list = argument.toList().copy();
-    for (size_t index = 0; index < list.size(); ++index) list.set(index, to_send(list.get(index), on_device));
-    return list;
-  }
-  if (!argument.isTensor() || !argument.toTensor().is_cuda()) return argument;
-  on_device.push_back(argument.toTensor());
-  return host_view(argument.toTensor());
-}
-
 // gloo's work, whose future gives the device's tensors and not their views. DDP's hooks compute with them.
 struct DeviceWork : c10d::Work {
   c10::intrusive_ptr<c10d::Work> on_host;
@@ -55,7 +43,10 @@ static void communicate(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   for (size_t index = 0; index < parameters.size(); ++index) {
     c10::IValue& argument = torch::jit::peek(stack, index, parameters.size());
     if (parameters[index].name() == "process_group") group = argument.toCustomClass<c10d::ProcessGroup>();
-    argument = to_send(argument, on_device);
+    argument = map_tensors(argument, [&](const Tensor& tensor) {
+      if (tensor.is_cuda()) on_device.push_back(tensor);
+      return host_view(tensor);
+    });
   }
   bool is_nccl = group->getBackendType() == c10d::ProcessGroup::BackendType::NCCL;
   for (const Tensor& tensor : on_device) {

@@ -69,9 +69,7 @@ static void download(const Tensor& target, const Tensor& source, bool non_blocki
 static Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
   use_cuda();
   if (target.numel() == 0) return target;
-  if (InKernel::depth > 0) {
-    host_view(target).copy_(host_view(source));
-  } else if (source.is_cpu()) {
+  if (source.is_cpu()) {
     upload(target, source, non_blocking);
   } else if (target.is_cpu()) {
     download(target, source, non_blocking);
@@ -88,13 +86,6 @@ static at::Scalar item(const Tensor& tensor) {
   return copy(on_host, tensor, false).item();
 }
 
-// torch's fallback to the CPU writes a kernel's results back through this.
-static Tensor write_result(const Tensor& result, const Tensor& target) {
-  target.resize_(result.sizes());
-  host_view(target).copy_(result);
-  return target;
-}
-
 // An operation whose result the host needs at once, such as the size of `nonzero`, is a read too.
 void read_result(DeviceIndex device) {
   ++host_reads;
@@ -104,10 +95,6 @@ void read_result(DeviceIndex device) {
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("copy_", copy);
   library.impl("_local_scalar_dense", item);
-  library.impl("_copy_from_and_resize", write_result);
-  library.impl("_copy_from", [](const Tensor& result, const Tensor& target, bool) {
-    return write_result(result, target);
-  });
 }
 
 TORCH_LIBRARY_FRAGMENT(played_copies, library) {

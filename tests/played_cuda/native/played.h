@@ -1,4 +1,4 @@
-// What the parts of the played CUDA share. `tests/played_cuda/__init__.py` says what is played, and what is not.
+// What the parts of the played CUDA share. docs/contributing.md says what is played, and what is not.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -38,11 +38,13 @@ const at::Generator& default_generator(DeviceIndex device);
 at::Generator new_generator(DeviceIndex device);
 uint64_t next_seed(at::Generator generator);  // moves the generator on by one kernel
 
-// While one of these lives, the thread is playing a kernel, whose copies and temporaries are not the program's.
-struct InKernel {
-  static inline thread_local int depth = 0;
-  InKernel() { ++depth; }
-  ~InKernel() { --depth; }
-};
+// An argument or a result, with `change` applied to each tensor in it.
+inline c10::IValue map_tensors(const c10::IValue& value, const std::function<Tensor(const Tensor&)>& change) {
+  if (value.isTensor() && value.toTensor().defined()) return change(value.toTensor());
+  if (!value.isList() || value.isIntList()) return value;
+  c10::impl::GenericList list = value.toList().copy();
+  for (size_t index = 0; index < list.size(); ++index) list.set(index, map_tensors(list.get(index), change));
+  return list;
+}
 
 }  // namespace played
