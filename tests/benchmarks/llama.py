@@ -37,7 +37,7 @@ def exchange_of_gradients(ranks):
             mock.patch.object(dist, "all_to_all_single", lambda *args, group: None),
         ):
             own = tree_sum.Subtree(0, 1, list(parameters))
-            assert len(list(tree_sum.means([own], [1] * ranks, parameters, buckets, sync))) == len(SHAPES)
+            tree_sum.totals([own], [1] * ranks, parameters, buckets, sync, as_means=True)
 
     return step
 
@@ -54,7 +54,8 @@ def store_bytes_of_a_step(ranks):
     with (
         mock.patch.object(loop, "Sync", lambda call, group: own.sync),
         mock.patch.object(loop, "collectives_started", lambda group: 0),
-        mock.patch.object(loop, "_guard", mock.Mock()),
+        mock.patch.object(loop, "step_guard", mock.Mock()),
+        mock.patch.object(loop, "_past_their_first_step", mock.Mock(isdisjoint=lambda models: False)),
         mock.patch.object(tree_sum, "wire_device", lambda group: torch.device("cpu")),
         mock.patch.object(buffers, "send_unchecked", lambda *args: None),
     ):

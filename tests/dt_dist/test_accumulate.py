@@ -16,7 +16,7 @@ from dt_dist._accumulate import tree_sum
 
 from ..played_cuda import is_playing
 from ..programs import run, script, torchrun
-from ..ranks import device, needs_fsdp, patch
+from ..ranks import device, patch
 
 
 class Net(nn.Module):
@@ -69,7 +69,12 @@ def train(count, group=None, *, dtype=torch.float32, scaled=False, compiled=Fals
     for step in range(4):
         factor = 1 + float(torch.rand(())) if step else 1
         for tokens in dt_dist.accumulate(
-            model, dt_dist.shard(parts_of(step, count), group=group), seed=1, step=step, group=group
+            model,
+            dt_dist.shard(parts_of(step, count), group=group),
+            seed=1,
+            step=step,
+            group=group,
+            merge={"mean": "first"},
         ):
             tokens = tokens.to(where)
             with torch.autocast(where.type, torch.float16, enabled=scaled):
@@ -130,7 +135,7 @@ def train_odd(group, complex_too):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(3):
         lengths = dt_dist.shard([2 + step, 9, 5, 1, 7], group=group)
-        for length in dt_dist.accumulate(model, lengths, seed=0, step=step, group=group):
+        for length in dt_dist.accumulate(model, lengths, seed=0, step=step, group=group, merge={"*": "first"}):
             model(length, complex_too).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -285,18 +290,6 @@ def test_a_crash_with_the_iterator_in_a_variable_ends_the_job(tmp_path):
             1 / (1 - dt_dist.rank())
     """
     assert "ZeroDivisionError" in run([*torchrun(2), script(tmp_path, source)], status=1)
-
-
-def _sharded(rank):
-    from torch.distributed.fsdp import fully_shard
-
-    with pytest.raises(TypeError, match="cannot hold a FSDPLinear"):
-        next(dt_dist.accumulate(fully_shard(nn.Linear(2, 2)), [0], seed=0, step=0))
-
-
-def test_fsdp_is_refused(ranks):
-    needs_fsdp(ranks)
-    ranks.run(1, _sharded)
 
 
 def test_the_seeds_are_pinned():

@@ -62,6 +62,7 @@ def plan(loaded: Loaded, tracked: TrackedState, config: Config, request: Request
         with sync.all_or_none(), sync.at_work(), _explaining(loaded):
             patches = [unpacked(patch) for patch in private.get("differences", [None] * len(private["per_rank"]))]
             resized = resizing.resize(own.saved, patches, tracked.program, alike.received[0], request.allow_missing)
+            resizing.merge_states(own.saved, patches, private["per_rank"], tracked.program, sync.index)
             is_a_new_rank = sync.index >= len(private["per_rank"])
             writes = tracked.plan_restore(own.saved, own.unread, request, resized.kept_fresh, is_a_new_rank)
 
@@ -71,7 +72,8 @@ def plan(loaded: Loaded, tracked: TrackedState, config: Config, request: Request
     states = for_rank(saved_states, sync.index, sync.size) if saved_states else {}
 
     notes = [write.note for write in writes if write.note]
-    if not request.is_read_only and (line := surroundings.compare(saved_in, sync.size, tracked.program.devices())):
+    line = surroundings.compare(saved_in, sync.size, tracked.program.replica_size(), tracked.program.devices())
+    if line and not request.is_read_only:
         notes.append(line)
     if resized.dropped:
         notes.append(f"at this world size, {', '.join(resized.dropped)} start afresh, as allow_missing permits.")

@@ -147,7 +147,7 @@ def prepare(run: Run, captured: Captured, sent: list[Any], rng: States | None, p
                     private["metric"] = run.earlier_metric(captured.step)
                 private["dtensor_rng"] = dtensor_rng_device()
                 world_size = None if live.suits_any_world_size else sync.size
-                private["surroundings"] = surroundings.describe(world_size, live.devices)
+                private["surroundings"] = surroundings.describe(world_size, live.replica_size, live.devices)
                 if live.is_sharded:
                     temporary.mkdir()
             elif not unmatched:

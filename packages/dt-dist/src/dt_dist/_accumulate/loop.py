@@ -3,36 +3,101 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import random
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, SupportsFloat, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch import nn
 
 from .._core.checks import whole_number
-from .._core.collectives.agreement import Fact, mismatch_error, summary
+from .._core.collectives.agreement import Fact, mismatch_error
 from .._core.collectives.leader import working_apart
-from .._core.sync.rank_errors import RankError, name_ranks
+from .._core.sync.rank_errors import RankError
 from .._core.sync.sync import Sync
 from .._core.torch_internals import collectives_started
-from . import tree_sum
-from .buffers import Assignment
+from . import constants, opening, tree_sum
+from .buffers import Assignment, Firsts, Sums
+from .guard import LEFT_EARLY, step_guard
 from .replica import Replica
+from .tables import Rule, Rules, tables_of
 
 T = TypeVar("T")
 
-_LEFT_EARLY = "the inner loop was left early, by an exception, break or return. Each microbatch must run."
+_past_their_first_step: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class _LeftEarlyError(RankError):
     pass
+
+
+def accumulate(
+    model: nn.Module | Sequence[nn.Module],
+    microbatches: Sequence[T],
+    *,
+    seed: int,
+    step: int,
+    group: dist.ProcessGroup | None = None,
+    weights: Sequence[SupportsFloat] | None = None,
+    merge: Mapping[str, Rule] | None = None,
+) -> Iterator[T]:
+    """Iterate over this rank's microbatches, with the same result on any number of ranks. All ranks must call.
+
+    Call ``backward`` for each, on its own mean loss. Each starts from the step's buffers, and from global RNG states
+    that follow from ``seed``, ``step`` and its index among all ranks' microbatches. After the loop, the mean gradient
+    over all of them has been added to ``.grad``, the buffers are merged, and the global RNG states are the same on
+    all ranks.
+
+    Args:
+        model: A module with no DDP around it, or a list of all those that the inner loop runs.
+        microbatches: This rank's, in order. Rank 0 has the step's first ones. ``shard`` makes such a list.
+        seed: The run's seed.
+        step: The optimizer step.
+        group: The default is all ranks. For a sharded model, it joins those that hold the same shard.
+        weights: A number for each of this rank's microbatches, such as its tokens, to make the mean a weighted one.
+            A microbatch of weight 0 adds nothing to the gradient, even if its loss is NaN.
+        merge: For the buffers and attributes that the inner loop changes, maps patterns of names to ``"sum"`` or
+            ``"mean"`` of the microbatches' changes, or to ``"first"`` for those of the first microbatch alone. That
+            is the rule for torch's own layers. Any other change is an error.
+
+    >>> model = torch.nn.Linear(1, 1)
+    >>> for x in accumulate(model, [torch.tensor([1.0]), torch.tensor([2.0])], seed=0, step=0, weights=[1, 3]):
+    ...     model(x).backward()
+    >>> model.weight.grad
+    tensor([[1.7500]])
+    """
+    sync = Sync("accumulate", group)
+    with contextlib.ExitStack() as within_the_replica:
+        with sync.reducing(opening.merge_openings) as openings:
+            if not isinstance(microbatches, list | tuple):
+                raise TypeError(
+                    f"accumulate needs a list of microbatches, and got a {type(microbatches).__name__}. Pass "
+                    "microbatches= to step_loader, or split the batch."
+                )
+            if not isinstance(model, nn.Module) and not (isinstance(model, list | tuple) and model):
+                raise TypeError(f"accumulate needs a module or a list of them, and got {model!r}.")
+            models = [model] if isinstance(model, nn.Module) else list(model)
+            work = _Step(models, whole_number("seed", seed), whole_number("step", step, 0), Rules(merge), sync)
+            of_each_shard = within_the_replica.enter_context(work.shards.all_or_none())
+            own_weights = opening.exact_weights(weights, len(microbatches))
+            settings = [*work.settings, Fact("weights", "left out" if weights is None else "given")]
+            openings.sent = opening.Opening(len(microbatches), str(sum(own_weights or ())), [settings, work.checksum()])
+        agreed = opening.Agreed(*openings.received)
+        opening.refuse_idle_ranks(counts := agreed.counts(), sync)
+        if not agreed.are_alike:
+            advice = (
+                "Seed all ranks alike before the model is built. List every model that the inner loop runs, and call "
+                "zero_grad() after each step."
+            )
+            raise mismatch_error(sync, [*settings, *work.facts()], advice)
+        of_each_shard.sent = agreed.runs, agreed.weight
+    mean_weight = opening.weight_of_the_step(of_each_shard.received) / (sum(counts) * work.shards.size)
+    factors = None if own_weights is None else [float(each / mean_weight) if each else 0.0 for each in own_weights]
+    yield from work.run(microbatches, counts, factors)
 
 
 class _Report(NamedTuple):
@@ -47,97 +112,110 @@ def _merge_reports(sent: list[Any]) -> _Report:
     return _Report(sorted(set.intersection(*(set(each.unused) for each in reports))), reports[0].assignments)
 
 
-def accumulate(
-    model: nn.Module | Sequence[nn.Module],
-    microbatches: Sequence[T],
-    *,
-    seed: int,
-    step: int,
-    group: dist.ProcessGroup | None = None,
-) -> Iterator[T]:
-    """Iterate over this rank's microbatches, with the same result on any number of ranks. All ranks must call.
+class _Step:
+    """One rank's work for one step.
 
-    Call ``backward`` for each, on its own mean loss. Each starts from the step's buffers, and from global RNG states
-    that follow from ``seed``, ``step`` and its index among all ranks' microbatches. After the loop, the mean gradient
-    over all of them has been added to ``.grad``, the buffers are as the first one left them, and the global RNG
-    states are the same on all ranks.
-
-    Args:
-        model: A module with no DDP or FSDP around it, or a list of all those that the backward pass reaches.
-        microbatches: This rank's, in order. Rank 0 has the step's first ones. ``shard`` makes such a list.
-        seed: The run's seed.
-        step: The optimizer step.
-        group: The default is all ranks.
-
-    >>> model = torch.nn.Linear(1, 1)
-    >>> for x in accumulate(model, [torch.tensor([1.0]), torch.tensor([2.0])], seed=0, step=0):
-    ...     model(x).backward()
-    >>> model.weight.grad
-    tensor([[1.5000]])
+    Attributes:
+        shards: The ranks of this replica, if each has microbatches of its own.
+        settings: The arguments that all ranks must agree on.
     """
-    sync = Sync("accumulate", group)
-    with sync.all_or_none() as openings:
-        if not isinstance(microbatches, list | tuple):
-            raise TypeError(
-                f"accumulate needs a list of microbatches, and got a {type(microbatches).__name__}. Pass "
-                "microbatches= to step_loader, or split the batch."
-            )
-        if not isinstance(model, nn.Module) and not (isinstance(model, list | tuple) and model):
-            raise TypeError(f"accumulate needs a module or a list of them, and got {model!r}.")
-        seed, step = whole_number("seed", seed), whole_number("step", step, 0)
-        replica = Replica([model] if isinstance(model, nn.Module) else list(model))
-        digest = [seed, step, None if sync.is_alone else replica.checksum()]
-        openings.sent = len(microbatches), digest
-    counts = [count for count, _ in openings.received]
-    if idle := [rank for rank, count in zip(sync.ranks, counts, strict=True) if count == 0]:
-        raise ValueError(
-            f"accumulate: there is no microbatch for {name_ranks(idle)}. A step needs at least as many microbatches as "
-            f"there are ranks, which is {sync.size}."
-        )
-    if any(other != digest for _, other in openings.received):
-        advice = (
-            "Seed all ranks alike before the model is built. List every model that the inner loop runs, and call "
-            "zero_grad() after each step."
-        )
-        facts = [Fact("seed", str(seed)), Fact("step", str(step)), *replica.facts()]
-        raise mismatch_error(sync, facts, advice)
 
-    def reseed(index: int) -> None:
-        _seed_globally(seed, step * (sum(counts) + 1) + index, replica.accelerators)
+    def __init__(self, models: list[nn.Module], seed: int, step: int, rules: Rules, replicas: Sync) -> None:
+        self._models, self._seed, self._step, self._rules, self._replicas = models, seed, step, rules, replicas
+        self._is_the_first = _past_their_first_step.isdisjoint(models)
+        self._replica = Replica(models, replicas)
+        self.shards = self._replica.fsdp.sync
+        self.settings = [Fact("seed", str(seed)), Fact("step", str(step)), Fact("merge", str(rules.by_pattern))]
+        self._tables = tables_of(self._replica.layers.items())
+        self._firsts, self._sums = Firsts(self._tables, rules), Sums(self._tables, rules)
+        self._constants = constants.Constants(self._tables, rules.of)
+        self._unlisted = constants.of_unlisted_modules(self._replica.layers.values()) if self._is_the_first else None
+        self._gradients: list[tree_sum.Subtree] = []
 
-    subtrees: list[tree_sum.Subtree] = []
-    earlier_gradients = replica.take_gradients()
-    _guard().begin(replica.parameters)
-    try:
-        with sync.reducing(_merge_reports) as closings:
-            for index, microbatch in enumerate(microbatches, sum(counts[: sync.index])):
-                reseed(index)
-                with _apart_from_other_ranks(sync):
-                    yield microbatch
-                tree_sum.push(subtrees, tree_sum.Subtree(index, 1, replica.take_gradients()))
-                replica.buffers.check()
-                if index == 0:
-                    replica.buffers.keep()
-                replica.buffers.rewind()
-            used = {number for each in subtrees for number, total in enumerate(each.sums) if total is not None}
-            unused = [number for number in range(len(replica.parameters)) if number not in used]
-            closings.sent = _Report(unused, replica.buffers.assignments)
-    except BaseException as error:  # the step is dropped on all ranks, so that a loop which catches this can continue
-        replica.put_back(earlier_gradients)
-        if isinstance(error, _LeftEarlyError) and isinstance(error.__cause__, GeneratorExit):
-            return  # nobody could catch it on this rank, where the optimizer's step raises instead
-        raise
+    def checksum(self) -> int | None:
+        """Of what the replicas must agree on."""
+        if self._replicas.is_alone:
+            return None
+        buffers = [
+            tensor
+            for table in self._tables
+            if table.at_start and table.holds_buffers()
+            for _, tensor in table.tensors()
+        ]
+        return self._replica.checksum([*buffers, *self._sums.at_start], None if self._is_the_first else self._step)
 
-    report = _Report(*closings.received)
-    unused_by_all = set(report.unused)
-    buckets = [[number for number in bucket if number not in unused_by_all] for bucket in replica.buckets]
-    replica.put_back(earlier_gradients)
-    for parameter, mean in tree_sum.means(subtrees, counts, replica.parameters, buckets, sync):
-        parameter.grad = mean if parameter.grad is None else mean.add_(parameter.grad)
-    replica.buffers.finish([Assignment(*fields) for fields in report.assignments], replica.accelerators, sync)
-    reseed(sum(counts))
-    _guard().finish(replica.parameters)
-    replica.mark_the_weights()
+    def facts(self) -> list[Fact]:
+        """The same in parts, to name what differs."""
+        return [*self._replica.facts(), *self._sums.facts()]
+
+    def run(self, microbatches: Sequence[T], counts: list[int], factors: list[float] | None) -> Iterator[T]:
+        """Yield the microbatches, and finish the step. ``counts`` has each replica's number of them."""
+        replica = self._replica
+        earlier_gradients = replica.take_gradients()
+        step_guard().begin(replica.parameters)
+        remaining = self._each(microbatches, counts, factors)
+        try:
+            if replica.is_sharded:  # a rank that fails must not wait for its peers, which wait for it in a collective
+                yield from remaining
+            with self.shards.all_or_none() as of_each_shard:
+                with self._replicas.reducing(_merge_reports) as reports:
+                    yield from remaining
+                    reports.sent = self._report()
+                report = _Report(*reports.received)
+                of_each_shard.sent = report.assignments
+        except BaseException as error:  # the step is dropped on all ranks, so a loop that catches this can continue
+            replica.put_gradients(earlier_gradients)
+            self._rewind()
+            if isinstance(error, _LeftEarlyError) and isinstance(error.__cause__, GeneratorExit):
+                return  # nobody could catch it on this rank, where the optimizer's step raises instead
+            raise
+
+        unused = set(report.unused)
+        buckets = [[number for number in bucket if number not in unused] for bucket in replica.buckets]
+        means = tree_sum.totals(self._gradients, counts, replica.shards, buckets, self._replicas, as_means=True)
+        replica.put_gradients(list(map(tree_sum.sum_of, means, earlier_gradients)))
+        assignments = [Assignment(*fields) for fields in of_each_shard.received[0]]
+        self._firsts.finish(assignments, replica.accelerators, [self._replicas, self.shards])
+        self._sums.finish(counts, self._replicas, self.shards)
+        self._reseed(sum(counts) * self.shards.size, counts)
+        step_guard().finish(replica.parameters)
+        replica.mark_the_weights()
+        _past_their_first_step.update(self._models)
+
+    def _each(self, microbatches: Sequence[T], counts: list[int], factors: list[float] | None) -> Iterator[T]:
+        first = sum(counts[: self._replicas.index])
+        for index, microbatch in enumerate(microbatches, first):
+            factor = None if factors is None else factors[index - first]
+            self._reseed(index * self.shards.size + self.shards.index, counts)
+            with _apart_from_other_ranks(self._replicas), self._replica.weighing(factor):
+                yield microbatch
+            tree_sum.push(self._gradients, tree_sum.Subtree(index, 1, self._replica.take_gradients(factor)))
+            self._firsts.check()
+            if index == 0:
+                self._firsts.keep()
+            self._sums.add(index)
+            self._constants.note_assignments()
+            self._rewind()
+
+    def _rewind(self) -> None:
+        for table in self._tables:
+            if table.live:
+                table.rewind()
+        self._firsts.rewind()
+        self._sums.rewind()
+
+    def _report(self) -> _Report:
+        constants.refuse_changes_without_a_rule(self._constants, self._rules)
+        if self._unlisted is not None:
+            constants.refuse_changes_in_unlisted_modules(self._unlisted)
+        used = {number for each in self._gradients for number, total in enumerate(each.sums) if total is not None}
+        unused = [number for number in range(len(self._replica.parameters)) if number not in used]
+        return _Report(unused, self._firsts.assignments)
+
+    def _reseed(self, position: int, counts: list[int]) -> None:
+        """``position`` counts the microbatches of all ranks, and one more for what follows the loop."""
+        positions = sum(counts) * self.shards.size + 1
+        _seed_globally(self._seed, self._step * positions + position, self._replica.accelerators)
 
 
 @contextlib.contextmanager
@@ -148,7 +226,7 @@ def _apart_from_other_ranks(sync: Sync) -> Iterator[None]:
         with working_apart(sync, "the inner loop of accumulate"):
             yield
     except GeneratorExit as error:
-        raise _LeftEarlyError(_LEFT_EARLY) from error
+        raise _LeftEarlyError(LEFT_EARLY) from error
     if collectives_started(sync.group) != started:
         raise RuntimeError(
             "accumulate: the inner loop has communicated with other ranks. Remove DDP and SyncBatchNorm, and move "
@@ -165,39 +243,3 @@ def _seed_globally(seed: int, counter: int, accelerators: Iterable[str]) -> None
     for name in accelerators:
         module = torch.get_device_module(name)
         getattr(module, "manual_seed_all", module.manual_seed)(((key >> 64) + counter) % 2**63)
-
-
-class _StepGuard:
-    """An optimizer hook that refuses a step with gradients that are not the mean over all microbatches."""
-
-    def __init__(self) -> None:
-        self._known: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by id
-        self._unfinished: set[int] = set()
-
-    def begin(self, parameters: list[Tensor]) -> None:
-        self._unfinished.update(map(id, parameters))
-        if not self._unfinished.issubset(self._known):
-            self._known.update({id(parameter): parameter for parameter in parameters})
-
-    def finish(self, parameters: list[Tensor]) -> None:
-        self._unfinished.difference_update(map(id, parameters))
-
-    def __call__(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        own = {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}
-        if not (known := own.keys() & self._known):
-            return
-        if not known.isdisjoint(self._unfinished):
-            raise RuntimeError(f"accumulate: the optimizer steps within the inner loop, or {_LEFT_EARLY}")
-        for parameter in (own[key] for key in own.keys() - known):
-            if parameter.grad is not None:
-                raise RuntimeError(
-                    f"accumulate: the optimizer has a {summary(parameter)} whose gradient has not been averaged. Pass "
-                    "its module too, as in accumulate([model, head], ...). Put a lone tensor in an nn.ParameterList."
-                )
-
-
-@functools.cache
-def _guard() -> _StepGuard:
-    guard = _StepGuard()
-    register_optimizer_step_pre_hook(torch.compiler.disable(guard.__call__))
-    return guard

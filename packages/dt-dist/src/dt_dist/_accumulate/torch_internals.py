@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,3 +34,48 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     """The table of the module's own buffers."""
     return module._buffers
+
+
+def multiply_each(tensors: Sequence[Tensor], factor: float) -> None:
+    """``mul_`` for many tensors, in one call."""
+    torch._foreach_mul_(tuple(tensors), factor)
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor. ``to_local`` goes through autograd, which is slow."""
+    shard: Tensor = tensor._local_tensor
+    return shard
+
+
+def sharded_like(parameter: Any, shard: Tensor) -> Tensor:
+    """The inverse of ``local_shard``, for a gradient."""
+    gradient: Tensor = type(parameter)(shard, parameter._spec, requires_grad=False)
+    return gradient
+
+
+class FsdpGroup(NamedTuple):
+    """Parameters that FSDP2 gathers and averages together."""
+
+    mesh: Any  # FSDP2's own, without the dimension of any tensor parallelism
+    parameters: list[Tensor]
+
+
+def _parameter_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def fsdp_groups(module: Any) -> list[FsdpGroup]:
+    """Those of one ``fully_shard`` call."""
+    groups = _parameter_groups(module)
+    return [FsdpGroup(each.mesh_info.mesh, [one.sharded_param for one in each.fsdp_params]) for each in groups]
+
+
+def gathered_parameters(module: Any) -> list[Tensor]:
+    """The whole tensors that autograd sees in place of a module's trained shards. They exist from the first gather."""
+    trained = [one for each in _parameter_groups(module) for one in each.fsdp_params if one.sharded_param.requires_grad]
+    if not all(hasattr(one, "_unsharded_param") for one in trained):
+        module.unshard()
+        module.reshard()
+    return [one._unsharded_param.requires_grad_() for one in trained]

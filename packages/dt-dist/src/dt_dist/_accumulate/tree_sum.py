@@ -88,7 +88,7 @@ class _Top:
     def __init__(self, counts: list[int], sync: Sync) -> None:
         firsts = itertools.accumulate(counts, initial=0)
         starts = [list(_starts_of_subtrees(first, count)) for first, count in zip(firsts, counts, strict=False)]
-        self._sync = sync
+        self.microbatches, self._sync = sum(counts), sync
         self._subtrees_by_rank = list(map(len, starts))
         self._subtrees = sum(self._subtrees_by_rank)
         self._levels = list(_levels(list(itertools.chain(*starts))))
@@ -127,22 +127,46 @@ def buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
     yield from (bucket for bucket, _ in filling.values())
 
 
-def means(
-    own: list[Subtree], counts: list[int], parameters: Sequence[Tensor], used: list[list[int]], sync: Sync
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each parameter in the ``used`` buckets, with its mean gradient, given each rank's count of microbatches."""
-    top, count = _Top(counts, sync), sum(counts)
+def totals(
+    own: list[Subtree],
+    counts: list[int],
+    forms: Sequence[Tensor],
+    used: list[list[int]],
+    sync: Sync,
+    *,
+    as_means: bool = False,
+) -> list[Tensor | None]:
+    """The sums over all ranks' microbatches, or None for one that is in no ``used`` bucket. All ranks must call.
+
+    Args:
+        own: This rank's subtrees, which are used up.
+        counts: The number of microbatches on each rank.
+        forms: For each sum, a tensor that it is laid out like, such as its parameter.
+        used: Buckets of their numbers.
+        sync: The ranks.
+        as_means: Divide by the number of microbatches, and give each the dtype of its form's gradient.
+    """
+    top = _Top(counts, sync)
+    results: list[Tensor | None] = [None] * len(forms)
     for bucket in filter(None, used):
-        members = [parameters[number] for number in bucket]
+        members = [forms[number] for number in bucket]
         length = sum(map(Tensor.numel, members))
-        rows = [_take_flat(subtree, bucket, members, padding=-length % sync.size) for subtree in own]
-        total = top.total(rows)
-        # Each rank scales on the parameters' device, since a GPU rounds that step differently from a CPU.
-        mean = total[:length].to(members[0].device).mul_(1 / count).to(gradient_dtype(members[0]))
-        for parameter, gradient in zip(members, split_like(mean, members), strict=True):
-            if not parameter.is_contiguous():
-                gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
-            yield parameter, gradient
+        padding = -length % sync.size if length else sync.size  # a shard may be empty
+        total = top.total([_take_flat(subtree, bucket, members, padding) for subtree in own])
+        total = total[:length].to(members[0].device)
+        if as_means:  # on the parameters' device, since a GPU rounds this differently from a CPU
+            total = total.mul_(1 / top.microbatches).to(gradient_dtype(members[0]))
+        for number, form, part in zip(bucket, members, split_like(total, members), strict=True):
+            is_laid_out = form.is_contiguous() and form.numel()
+            results[number] = (
+                part if is_laid_out else torch.empty_like(form, dtype=part.dtype).copy_(part.view_as(form))
+            )
+    return results
+
+
+def sum_of(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """Add in place. None is nothing."""
+    return second if first is None else first if second is None else first.add_(second.to(first.dtype))
 
 
 @torch.no_grad()

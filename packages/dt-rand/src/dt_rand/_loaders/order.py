@@ -96,15 +96,25 @@ class DataOrder:
 
 
 def microbatch_orders(
-    stream: Stream, sizes: BatchSizes, seed: int, rank: int | None, world_size: int | None, count: int
+    stream: Stream,
+    sizes: BatchSizes,
+    seed: int,
+    rank: int | None,
+    world_size: int | None,
+    count: int,
+    part: int,
+    parts: int,
 ) -> list[DataOrder]:
-    """A rank's contiguous run of microbatches. Each is what one of ``count`` ranks would get."""
+    """A rank's contiguous run of microbatches. Each is what one of ``count`` ranks would get, or one part of that."""
+    part, parts = whole_number("replica_rank", part, 0), whole_number("replica_size", parts, 1)
+    if part >= parts:
+        raise ValueError(f"replica_rank={part} must be below replica_size={parts}.")
     count, (rank, world_size) = whole_number("microbatches", count, 1), _rank_and_size(rank, world_size)
     if count < world_size:
         raise ValueError(f"microbatches={count} is too few for {world_size} ranks. Each rank needs at least one.")
-    _check_that_it_divides(sizes, count, "microbatches")
+    _check_that_it_divides(sizes, count * parts, "microbatches" if parts == 1 else "parts of microbatches")
     own = range(rank * count // world_size, (rank + 1) * count // world_size)
-    return [DataOrder(stream, sizes, seed, index, count) for index in own]
+    return [DataOrder(stream, sizes, seed, index * parts + part, count * parts) for index in own]
 
 
 def _rank_and_size(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -226,6 +226,8 @@ def step_loader(
     with_index: bool = False,
     rank: int | None = None,
     world_size: int | None = None,
+    replica_rank: int = 0,
+    replica_size: int = 1,
     verify: bool = True,
     **loader_kwargs: Any,
 ) -> StepLoader:
@@ -247,6 +249,9 @@ def step_loader(
         with_index: Yield ``(indices, batch)``.
         rank: The data-parallel rank, where it is not the job's. Goes with ``world_size``.
         world_size: The number of data-parallel ranks.
+        replica_rank: With ``replica_size``, this rank's position within its replica.
+        replica_size: For ``dt_dist.accumulate`` under FSDP2: the ranks in a replica, which each get their own part of
+            every microbatch. ``rank`` and ``world_size`` then count the replicas.
         verify: After a resume, make the last batch before the save again, and raise if it is not what it was. It needs
             ``seeding``.
         **loader_kwargs: For ``DataLoader``: ``num_workers``, ``collate_fn``, ``worker_init_fn`` and so on.
@@ -279,10 +284,12 @@ def step_loader(
         dataset = stream.dataset
     else:
         stream = PermutedStream(len(dataset), seed)
+    if (replica_rank, replica_size) != (0, 1) and None in (microbatches, rank):
+        raise ValueError("step_loader: replica_size needs microbatches, and a rank and world_size that count replicas.")
     if microbatches is None:
         orders = [DataOrder(stream, sizes, seed, rank, world_size)]
     else:
-        orders = microbatch_orders(stream, sizes, seed, rank, world_size, microbatches)
+        orders = microbatch_orders(stream, sizes, seed, rank, world_size, microbatches, replica_rank, replica_size)
     start_step = whole_number("start_step", start_step, 0)
     collate = loader_kwargs.pop("collate_fn", None) or default_collate
     maker = _BatchMaker(orders, microbatches is not None, seeding, collate, with_index)

@@ -57,6 +57,11 @@ class Program:
         tensors = (each.value for each in self._tensors)
         return list({each.device: None for each in tensors if each is not ABSENT and not (each.is_cpu or each.is_meta)})
 
+    def replica_size(self) -> int:
+        """The most ranks that one built tensor is sharded over."""
+        tensors = (each.value for each in self._tensors) if self.is_sharded else ()
+        return max((each.device_mesh.size() for each in tensors if is_sharded(each)), default=1)
+
     def find(self, value: object) -> Built | None:
         """The built value for a live object. None if the run has made it."""
         built = self._by_id.get(id(value))

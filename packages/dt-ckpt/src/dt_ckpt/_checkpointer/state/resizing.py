@@ -1,11 +1,13 @@
 """What becomes of the state that differed between ranks when a run resumes at another world size.
 
 Rank 0's value serves all ranks where it is only statistics: a module's buffers and attributes, and the objects that
-other dt packages declare so. Anything else is an error, unless the user lets it start afresh.
+other dt packages declare so. Their meters merge all ranks' states. Anything else is an error,
+unless the user lets it start afresh.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -105,6 +107,28 @@ def resize(
         elif isinstance(judge.live_at(path[:-1]), nn.Module):
             saved.value_at(path[:-1]).pop(path[-1], None)
     return Resized([*programs, *by_policy, *dropped], sorted(map(name_of, dropped)))
+
+
+def merge_states(
+    saved: SavedState, patches: Sequence[ranks.Patch | None], per_rank: list[Any], program: Program, rank: int
+) -> None:
+    """Have dt's own objects that can, such as meters, make this rank's state from those of all the ranks that saved."""
+    records = saved.layout.records
+    merges = {
+        path: merge
+        for path, record in records.items()
+        if record.get("kind") == STATEFUL
+        and (merge := getattr(type(program.value_at(record.get("origin", path))), "__dt_merged_state__", None))
+    }
+    if not merges:
+        return
+    by_rank = [
+        dataclasses.replace(ranks.patched(saved, patch) if patch else saved, per_rank=own)
+        for patch, own in zip(patches, per_rank, strict=True)
+    ]
+    for path, merge in merges.items():
+        states = [each.value_at(path) for each in by_rank]
+        saved.value_at(path).update(merge([state for state in states if state is not None], rank))
 
 
 def _policy_of(value: object) -> object:

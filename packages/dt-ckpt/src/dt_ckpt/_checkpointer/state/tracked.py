@@ -16,6 +16,7 @@ from ..._core.errors import truncated_list
 from ..._torch_files.save import check_saveable
 from ..._torch_files.trees import SCALARS, KeyPath, is_sharded
 from ..._torch_files.unread import Unread
+from ..torch_internals import local_shard
 from . import gradients, memory, restore, workers
 from .built import Program
 from .classes import Classes
@@ -44,6 +45,7 @@ class Collected(NamedTuple):
     is_sharded: bool
     suits_any_world_size: bool  # whether dt_dist.accumulate trains it
     devices: list[torch.device]  # the accelerators that hold it
+    replica_size: int
     parameters: list[KeyPath]  # the tensors to look for NaN in
     partitioned: list[KeyPath]  # the optimizers in ``state`` of which each rank has only its share
 
@@ -129,6 +131,7 @@ class TrackedState:
             is_sharded=any(is_sharded(node.value) for path, node in arrays.items() if path[0] == STATE),
             suits_any_world_size=any(_is_trained_by_accumulate(node.value) for node in arrays.values()),
             devices=self.program.devices(),
+            replica_size=self.program.replica_size(),
             parameters=[path for path, each in tensors.items() if type(each) is nn.Parameter or each.requires_grad],
             partitioned=[
                 path for path, node in stateful.items() if path[0] == STATE and optimizers.is_zero(node.value)
@@ -224,6 +227,7 @@ def _refuse_to_keep_a_weight(program: Program, keep_settings: list[str]) -> None
 
 def _is_trained_by_accumulate(array: object) -> bool:
     """That marks a weight's memory, so the mark shows through any object's state dict."""
+    array = local_shard(array) if is_sharded(array) else array
     return (
         isinstance(array, Tensor)
         and memory.has_own_address(array)

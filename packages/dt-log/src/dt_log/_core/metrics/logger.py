@@ -7,7 +7,7 @@ import math
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, SupportsFloat, TypeVar
 
 from .. import rank as _rank
@@ -244,3 +244,13 @@ class MetricLogger:
                 self.meters[name].load_state_dict(saved)
         self._unwritten = state["unwritten"]
         self._written = -1
+
+    @staticmethod
+    def __dt_merged_state__(states: Sequence[Mapping[str, Any]], rank: int) -> dict[str, Any]:
+        """For a Checkpointer at another world size. Meters are matched by name."""
+        by_name: dict[str, list[Any]] = {}
+        for state in states:
+            for name, meter in state["meters"].items():
+                by_name.setdefault(name, []).append(meter)
+        merged = {name: SmoothedValue.__dt_merged_state__(meters, rank) for name, meters in by_name.items()}
+        return {**states[0], "meters": merged}

@@ -198,6 +198,16 @@ class SmoothedValue:
         self._carry = _from_stored(state["carry"])
         self._pending = [_from_stored(pair) for pair in state["pending"]]
 
+    @staticmethod
+    def __dt_merged_state__(states: Sequence[Mapping[str, Any]], rank: int) -> dict[str, Any]:
+        """For a Checkpointer at another world size: rank 0 gets the sums of all ranks, so that each counts once."""
+        earlier, interval = Sums(), Sums()
+        for state in states if rank == 0 else ():
+            pending = [_from_stored(pair) for pair in state["pending"]]
+            earlier = earlier.plus(Sums(*state["earlier"]))
+            interval = interval.plus(Sums(*add_up(_from_stored(state["carry"]), pending).as_floats()))
+        return {**states[0], "earlier": list(earlier), "carry": Weighted(*interval).as_floats(), "pending": []}
+
     # A pickled meter is a stored format too. It holds plain lists, so that the classes here are free to change.
 
     def __getstate__(self) -> dict[str, object]:
