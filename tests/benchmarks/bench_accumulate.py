@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import itertools
 
 import torch
@@ -12,6 +13,8 @@ from dt_dist._accumulate import tree_sum
 
 from .measure import MIB, backend_for, extra_memory, interleave
 from .report import Row, bound, compare
+
+M_MMAP_THRESHOLD = -3
 
 
 def resnet18_sized():
@@ -125,6 +128,7 @@ def _times_under_fsdp():
 
 def _memory_under_fsdp(replica_size):
     """MiB more than HSDP takes, with 4 microbatches and a model of 128 MiB."""
+    ctypes.CDLL("libc.so.6").mallopt(M_MMAP_THRESHOLD, 64 << 10)  # so a freed tensor leaves no hole that still counts
     mesh = _mesh(replica_size)
     ours, theirs = _sharded(mesh["shard"], 32, 1024), _sharded(mesh, 32, 1024)
     parts = [torch.ones(1, 1024, device=dt_dist.device())] * 4

@@ -30,8 +30,9 @@ def test_many_tensors_at_once():
     layer = nn.BatchNorm1d(2)
     tensors = [of_accumulate.own_parameters(layer)["weight"].data, of_accumulate.own_buffers(layer)["running_var"]]
     of_accumulate.add_each(tensors, [torch.zeros(2), torch.ones(2)])
+    of_accumulate.multiply_each(tensors, 2)
     flat = of_accumulate.concatenate(tensors)
-    assert [part.tolist() for part in of_accumulate.split_like(flat, tensors)] == [[1, 1], [2, 2]]
+    assert [part.tolist() for part in of_accumulate.split_like(flat, tensors)] == [[2, 2], [4, 4]]
 
 
 def test_groups(ranks):

@@ -204,3 +204,21 @@ def test_microbatches_do_not_depend_on_the_world_size(world_size):
 def test_a_wrong_number_of_microbatches(count, message):
     with pytest.raises(ValueError, match=message):
         step_loader(range(99), 10, seed=0, microbatches=count, rank=0, world_size=2)
+
+
+def test_the_ranks_of_a_replica_split_each_microbatch():
+    def microbatches(**place):
+        return [
+            part.tolist() for part in next(iter(dt_rand.step_loader(range(99), 20, seed=0, microbatches=5, **place)))
+        ]
+
+    for rank in range(2):
+        halves = [microbatches(rank=rank, world_size=2, replica_rank=half, replica_size=2) for half in range(2)]
+        assert [first + second for first, second in zip(*halves, strict=True)] == microbatches(rank=rank, world_size=2)
+    for place, message in [
+        ({"replica_size": 2}, "count replicas"),
+        ({"rank": 0, "world_size": 1, "replica_rank": 2, "replica_size": 2}, "must be below"),
+        ({"rank": 0, "world_size": 1, "replica_size": 3}, "parts of microbatches"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            microbatches(**place)

@@ -92,8 +92,8 @@ def test_stopped_on_two_ranks_and_resumed_on_four(ranks, tmp_path):
     assert differences(*weights)["differences"] == 0
     unbroken, moved = (record(tmp_path / name)["logged"] for name in ("unbroken", "moved"))
     for key in [("jsonl", "loss"), ("board", "held_out_loss")]:
-        expected = {step: value for step, value in unbroken[key] if step != 20}  # it has only rank 0's earlier sums
-        assert {step: dict(moved[key])[step] for step in expected} == pytest.approx(expected, rel=1e-4)
+        expected = dict(unbroken[key])
+        assert {step: dict(moved[key])[step] for step in expected} == pytest.approx(expected, rel=1e-6)
 
 
 def test_running_a_finished_job_again_changes_nothing(tmp_path):
@@ -123,4 +123,5 @@ def test_a_finished_run_is_extended_and_follows_the_new_cosine(ranks, tmp_path):
 @pytest.mark.optin("chaos")
 def test_the_demo_under_torchrun(tmp_path, capsys):
     assert demo.kill_and_resume(tmp_path, steps=200) == 0
-    assert re.search(r"starting at step [1-9]\d* on 1", capsys.readouterr().out)
+    assert re.search(r"starting at step [1-9]\d* on 1", output := capsys.readouterr().out)
+    assert "differs" not in output

@@ -63,7 +63,7 @@ def llama(mesh):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, attention_dropout=0.1, use_cache=False, **sizes))
     inject_adapter_in_model(LoraConfig(r=2, lora_dropout=0.1, target_modules=["q_proj", "v_proj"]), model)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable()
     for part in (*model.to(device()).train().model.layers, model):
         fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
     return model
