@@ -157,9 +157,11 @@ def test_a_change_with_no_rule_is_an_error_whose_line_can_be_pasted():
     with pytest.raises(ValueError, match="the inner loop changes") as raised:
         run(build(), merge={"*.scale": "mean"})
     merge = json.loads(str(raised.value).partition("merge=")[2])
-    names = ["*.*.tokens_per_expert", "*.*.tokens_seen", "*.sums", "*.uses"]
-    assert merge == {"*.scale": "mean", **dict.fromkeys(names, "sum")}
-    run(model := build(), merge=merge)
+    names = ["*.*.tokens_per_expert", "*.*.tokens_seen", "*.uses"]
+    assert merge == {"*.scale": "mean", "*.sums": "sum or mean", **dict.fromkeys(names, "sum")}
+    with pytest.raises(ValueError, match="got '..sums': 'sum or mean'"):
+        run(build(), merge=merge)
+    run(model := build(), merge=merge | {"*.sums": "sum"})
     assert model[0][1].tokens_per_expert.sum() == model[1].uses.sum() == 32
     run(model := Experts(), merge={"*.tokens_*": "first"})
     assert model.tokens_per_expert.sum() == model.tokens_seen == 4
@@ -170,6 +172,8 @@ def test_the_mean_is_that_of_the_changes_and_a_count_keeps_its_type():
     model.register_buffer("level", torch.tensor(10.0, dtype=torch.bfloat16))
     model.register_buffer("count", torch.tensor(10, dtype=torch.int32))
 
+    model.register_buffer("floor", torch.tensor(-torch.inf))
+
     def body(number):
         model.level += number
         model.count += number
@@ -177,6 +181,7 @@ def test_the_mean_is_that_of_the_changes_and_a_count_keeps_its_type():
 
     run(model, body, [1, 2, 6], merge={"*": "mean"})
     assert (model.level.item(), model.count.item(), model.count.dtype) == (13, 13, torch.int32)
+    assert model.floor == -torch.inf
     with pytest.raises(ValueError, match="the inner loop changes level, count|changes count, level"):
         run(model, body, [1])
 
@@ -219,6 +224,18 @@ def test_a_module_that_changes_has_to_be_listed():
     run([student, teacher], lambda part: student(part) - teacher(part))
     other = nn.Linear(4, 4)
     run(other, lambda part: other(part) - teacher.eval()(part))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_torchs_layers_may_hold_a_count_and_work_out_their_weights():
+    model = nn.Sequential(nn.Linear(4, 4), nn.utils.weight_norm(nn.Linear(4, 4)).requires_grad_(False))
+    teacher = nn.utils.weight_norm(nn.Linear(4, 4)).requires_grad_(False)
+    model[0].calls = 0
+    model[0].register_forward_hook(lambda layer, inputs, output: setattr(layer, "calls", layer.calls + 1))
+    with pytest.raises(ValueError, match='merge={"..calls": "sum"}'):
+        run(model)
+    run(model, lambda part: model(part) - teacher(part), merge={"*.calls": "sum"})
+    assert model[0].calls == 8
 
 
 def test_a_metric_counts_this_ranks_microbatches():

@@ -40,7 +40,7 @@ def _train(rank, out, killed_at, workers):
             if step == killed_at:
                 os.kill(os.getpid(), signal.SIGKILL)
             weight = 1 + torch.rand(())  # a draw outside the inner loop
-            for tokens in dt_dist.accumulate(model, parts, seed=0, step=step):
+            for tokens in dt_dist.accumulate(model, parts, seed=0, step=step, merge={"mean": "first"}):
                 tokens = tokens.to(device())
                 (weight * nn.functional.cross_entropy(model(tokens), tokens.flatten())).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 0.5)

@@ -131,7 +131,7 @@ def _against_one_batch(rank):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(VOCABULARY, 8), nn.Linear(8, 5), nn.Linear(5, VOCABULARY)).to(device())
     reference = copy.deepcopy(model)
-    for part in (model[1], model):
+    for part in ([model[1], model[2]], model):
         fully_shard(part, mesh=mesh["shard"])
     data = samples()[:12]
     data[3]["labels"][:] = -100

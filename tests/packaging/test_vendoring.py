@@ -58,5 +58,5 @@ def test_two_copies_in_one_process_and_their_files_under_the_installed_one(tmp_p
     assert "all-reduce: correct" in run([sys.executable, "-m", "two.dt_dist", "doctor"], cwd=tmp_path)
     meters = dt_log.MetricLogger()
     assert dt_ckpt.Checkpointer(tmp_path / "run", {"meters": meters, "rng": dt_rand.GlobalRNG()}).resume() == 2
-    assert meters.meters["x"].count == 1
+    assert meters.meters["x"].count == 2  # one from each rank
     assert torch.load(tmp_path / "run/step-00000002.pt", weights_only=True)["step"] == 2

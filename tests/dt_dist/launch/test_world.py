@@ -183,7 +183,7 @@ def test_gloo_that_cannot_join_two_hosts_names_the_setting(ranks):
     ],
 )
 def test_the_backend_decides_where_data_travels(backends, tensors, objects, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 2)
+    monkeypatch.setattr(_wire, "own_gpu", lambda group, device_type: torch.device(device_type, 2))
     monkeypatch.setattr(dist, "get_backend_config", lambda group: ",".join(map(":".join, backends.items())))
     assert str(_wire.wire_device(None)) == tensors
     assert str(_wire.wire_device(None, prefer_cpu=True)) == objects

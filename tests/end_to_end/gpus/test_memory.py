@@ -156,3 +156,20 @@ def _pinned_buffers(rank, folder):
 @pytest.mark.played
 def test_background_saves_pin_the_states_size_until_they_are_closed(ranks, tmp_path):
     assert ranks.run(1, _pinned_buffers, tmp_path) == [(pytest.approx(1, rel=0.05), 0)]
+
+
+def _shared_moment(rank, folder):
+    model = nn.Linear(2, 2).to(1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with dt_ckpt.Checkpointer(folder, {"model": model, "optimizer": optimizer}) as ckpt:
+        if ckpt.resume() == 0:
+            optimizer.state[model.weight]["count"] = optimizer.state[model.bias]["count"] = torch.zeros(2, device=1)
+            ckpt.save(1)
+            ckpt.resume(1)
+    optimizer.state[model.weight]["count"] += 1
+    return optimizer.state[model.bias]["count"].tolist()
+
+
+def test_a_tensor_that_two_parameters_share_stays_one(ranks, tmp_path):
+    ranks.fit(2, at_least=2)
+    assert ranks.run(1, _shared_moment, tmp_path) == ranks.run(1, _shared_moment, tmp_path) == [[1, 1]]

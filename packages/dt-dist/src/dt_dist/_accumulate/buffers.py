@@ -168,8 +168,11 @@ class Sums:
             for name, _ in table.assigned():
                 if (id(table), name) not in known and self._rules.of(table, name) in ("sum", "mean"):
                     raise _Summed(table, name, is_a_mean=False).refusal()
-        changes = [each.read().sub_(before) for each, before in zip(self._values, self.at_start, strict=True)]
-        tree_sum.push(self._changes, tree_sum.Subtree(index, 1, list(changes)))
+        changes: list[Tensor | None] = []
+        for each, before in zip(self._values, self.at_start, strict=True):
+            now = each.read()
+            changes.append((now - before).masked_fill_(now == before, 0))  # an infinity minus itself is NaN
+        tree_sum.push(self._changes, tree_sum.Subtree(index, 1, changes))
 
     def rewind(self) -> None:
         """Undo what has been written in place."""

@@ -8,6 +8,7 @@ import pickle
 import random
 import re
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,25 @@ _GENERATORS = {torch.Generator, np.random.Generator, np.random.RandomState, rand
 Key = tuple[int, str]  # a table's number, and a name in it
 
 
+class Change(NamedTuple):
+    """A value that the inner loop has changed, and what it has become."""
+
+    table: Table
+    name: str
+    value: object
+
+    def likely_rule(self) -> str:
+        """For an error's advice. A running average and a sum of floats look alike, so there the user has to choose."""
+        before, value = self.table.at_start.get(self.name), self.value
+        if isinstance(before, bool) or not (
+            isinstance(before, Tensor | int | float) and isinstance(value, Tensor | int | float)
+        ):
+            return "first"
+        if np.shape(before) != np.shape(value):
+            return "first"
+        return "sum" if bool((torch.as_tensor(value).real.float() % 1 == 0).all()) else "sum or mean"
+
+
 class Constants:
     """The values in some tables that have no rule, from the start of a step on."""
 
@@ -29,13 +49,12 @@ class Constants:
         self._tensors: dict[Key, Tensor] = {}
         self._generators: dict[Key, object] = {}
         for number, table in enumerate(tables):
-            if table.at_start:
-                self._tensors |= {(number, name): each for name, each in table.tensors() if not has_a_rule(table, name)}
-                self._generators |= {
-                    (number, name): each for name, each in table.live.items() if type(each) in _GENERATORS
-                }
+            self._tensors |= {(number, name): each for name, each in table.tensors() if not has_a_rule(table, name)}
+            if not _GENERATORS.isdisjoint(map(type, table.live.values())):
+                generators = (name for name, each in table.live.items() if type(each) in _GENERATORS)
+                self._generators |= {(number, name): table.live[name] for name in generators}
         self._at_start = self._digests()
-        self._assigned: set[Key] = set()
+        self._assigned: dict[Key, object] = {}
 
     def _digests(self) -> dict[Key, object]:
         return _checksums(self._tensors) | {key: _state_of(each) for key, each in self._generators.items()}
@@ -43,21 +62,22 @@ class Constants:
     def note_assignments(self) -> None:
         """Call before they are undone."""
         for number, table in enumerate(self._tables):
-            if table.live:
-                self._assigned.update(
-                    (number, name) for name, _ in table.assigned() if not self._has_a_rule(table, name)
-                )
+            for name, value in table.assigned():
+                if not self._has_a_rule(table, name):
+                    self._assigned[number, name] = value
 
-    def changed(self) -> list[tuple[Table, str]]:
+    def changed(self) -> list[Change]:
         """The values that have changed. It raises for a generator, for which there can be no rule."""
         self.note_assignments()
-        keys = self._assigned | {key for key, digest in self._digests().items() if digest != self._at_start[key]}
+        written = {key for key, digest in self._digests().items() if digest != self._at_start[key]}
+        keys = self._assigned.keys() | written
         for number, name in keys & self._generators.keys():
             raise ValueError(
                 f"accumulate: the inner loop draws from {self._tables[number].full_name(name)}, whose position would "
                 "depend on the number of ranks. Pass no generator: the global ones are seeded for each microbatch."
             )
-        return [(self._tables[number], name) for number, name in sorted(keys)]
+        values = self._tensors | self._assigned
+        return [Change(self._tables[number], name, values[number, name]) for number, name in sorted(keys)]
 
 
 def _state_of(generator: object) -> bytes:
@@ -85,9 +105,9 @@ def refuse_changes_without_a_rule(constants: Constants, rules: Rules) -> None:
     """For the listed models."""
     if changed := constants.changed():
         patterns: dict[str, str] = {}
-        for table, name in changed:
-            pattern = re.sub(r"(?<![^.])\d+(?=\.)", "*", table.full_name(name))  # one for all layers of a stack
-            patterns[pattern] = "sum" if isinstance(table.at_start.get(name), Tensor | int | float) else "first"
+        for change in changed:
+            name = change.table.full_name(change.name)
+            patterns[re.sub(r"(?<![^.])\d+(?=\.)", "*", name)] = change.likely_rule()  # one for all layers of a stack
         raise ValueError(
             f"accumulate: the inner loop changes {', '.join(patterns)}, and each rank sees only its own microbatches. "
             'Say how the changes are merged: "sum" for a count, "mean" for a running average, or "first" for a cache. '
@@ -105,7 +125,7 @@ def of_unlisted_modules(listed: Iterable[nn.Module]) -> Constants:
 
 def refuse_changes_in_unlisted_modules(constants: Constants) -> None:
     """For the result of ``of_unlisted_modules``."""
-    for table, name in constants.changed():
+    for table, name, _ in constants.changed():
         raise ValueError(
             f"accumulate: the inner loop changes {table.full_name(name)} in a module that is not listed, where each "
             "rank would see only its own microbatches. Pass its model too, as in accumulate([model, teacher], ...)."

@@ -91,7 +91,7 @@ def accumulate(
         if not agreed.are_alike:
             advice = (
                 "Seed all ranks alike before the model is built. List every model that the inner loop runs, and call "
-                "zero_grad() after each step."
+                "zero_grad() after each step. What a forward pass changes has to be a buffer, and not a parameter."
             )
             raise mismatch_error(sync, [*settings, *work.facts()], advice)
         of_each_shard.sent = agreed.runs, agreed.weight

@@ -18,7 +18,7 @@ def is_sharded(tensor: Tensor) -> bool:
     return type(tensor) is not nn.Parameter and hasattr(tensor, "device_mesh")
 
 
-def local(tensor: Tensor) -> Tensor:
+def local(tensor: Any) -> Tensor:
     """This rank's part."""
     return local_shard(tensor) if is_sharded(tensor) else tensor
 
@@ -83,7 +83,7 @@ class Fsdp:
             return gradient * factor if factor else torch.zeros_like(gradient)
 
         with contextlib.ExitStack() as hooks:
-            for module in self._modules:
-                for parameter in gathered_parameters(module):
-                    hooks.callback(parameter.register_hook(weigh).remove)
+            # Modules that were passed to fully_shard in one list have the same parameters.
+            for parameter in {each for module in self._modules for each in gathered_parameters(module)}:
+                hooks.callback(parameter.register_hook(weigh).remove)
             yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -37,20 +38,24 @@ class Table(NamedTuple):
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Those that it held at the start, and that can be written to. One that is sparse or expanded is a constant."""
+        if Tensor not in map(type, self.at_start.values()):  # most have none, and a model may have thousands
+            return
         for name, value in self.at_start.items():
-            is_dense = _is_a_value_tensor(value) and value.layout == torch.strided and not value.is_meta
+            is_dense = self._is_a_value_tensor(name, value) and value.layout == torch.strided and not value.is_meta
             if is_dense and (value.is_contiguous() or 0 not in value.stride()):
                 yield name, value
 
     def assigned(self) -> Iterator[tuple[str, Any]]:
         """The values that are not those of the start."""
+        if len(self.live) == len(self.at_start) and all(map(operator.is_, self.live.values(), self.at_start.values())):
+            return
         for name, value in list(self.live.items()):
             if value is (before := self.at_start.get(name, _ABSENT)):
                 continue
             if type(value) in _SCALARS:
                 if type(value) is not type(before) or value != before:
                     yield name, value
-            elif self.holds_buffers() or _is_a_value_tensor(value):
+            elif self.holds_buffers() or self._is_a_value_tensor(name, value):
                 yield name, value
 
     def rewind(self) -> None:
@@ -61,14 +66,15 @@ class Table(NamedTuple):
             else:
                 del self.live[name]
 
-
-def _is_a_value_tensor(value: Any) -> bool:
-    """One that is part of the autograd graph, such as an auxiliary loss, is a result of its microbatch."""
-    return type(value) is Tensor and not value.requires_grad
+    def _is_a_value_tensor(self, name: str, value: Any) -> bool:
+        """Not a result of one microbatch: an auxiliary loss, or a weight that torch's hooks work out at each call."""
+        if type(value) is not Tensor or value.requires_grad:
+            return False
+        return own_parameters(self.layer).keys().isdisjoint([f"{name}_orig", f"{name}_g"])
 
 
 def tables_of(layers: Iterable[tuple[str, nn.Module]]) -> list[Table]:
-    """The tables of these named layers. torch's layers keep nothing in attributes, and a metric is each rank's own."""
+    """The tables of these named layers. A metric has none, since it is each rank's own."""
     tables = []
     is_a_metric: dict[type, bool] = {}
     for name, layer in layers:
@@ -76,8 +82,7 @@ def tables_of(layers: Iterable[tuple[str, nn.Module]]) -> list[Table]:
             is_a_metric[kind] = any(base.__module__ == "torchmetrics.metric" for base in kind.__mro__)
         if not is_a_metric[kind]:
             tables.append(Table(name, layer, own_buffers(layer), own_buffers(layer).copy()))
-            if not kind.__module__.startswith("torch.nn.modules"):
-                tables.append(Table(name, layer, vars(layer), vars(layer).copy()))
+            tables.append(Table(name, layer, vars(layer), vars(layer).copy()))
     return tables
 
 

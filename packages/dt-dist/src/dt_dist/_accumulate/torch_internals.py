@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
 def add_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -41,10 +44,9 @@ def multiply_each(tensors: Sequence[Tensor], factor: float) -> None:
     torch._foreach_mul_(tuple(tensors), factor)
 
 
-def local_shard(tensor: Any) -> Tensor:
-    """This rank's part of a DTensor. ``to_local`` goes through autograd, which is slow."""
-    shard: Tensor = tensor._local_tensor
-    return shard
+def local_shard(tensor: DTensor) -> torch.Tensor:
+    """This rank's part. ``to_local`` goes through autograd, which is slow."""
+    return tensor._local_tensor
 
 
 def sharded_like(parameter: Any, shard: Tensor) -> Tensor:

@@ -248,6 +248,8 @@ class MetricLogger:
     @staticmethod
     def __dt_merged_state__(states: Sequence[Mapping[str, Any]], rank: int) -> dict[str, Any]:
         """For a Checkpointer at another world size. Meters are matched by name."""
+        if "meters" not in states[0]:  # a subclass has laid its state out in its own way
+            return dict(states[0])
         by_name: dict[str, list[Any]] = {}
         for state in states:
             for name, meter in state["meters"].items():

@@ -201,6 +201,8 @@ class SmoothedValue:
     @staticmethod
     def __dt_merged_state__(states: Sequence[Mapping[str, Any]], rank: int) -> dict[str, Any]:
         """For a Checkpointer at another world size: rank 0 gets the sums of all ranks, so that each counts once."""
+        if "carry" not in states[0]:  # a subclass has laid its state out in its own way
+            return dict(states[0])
         earlier, interval = Sums(), Sums()
         for state in states if rank == 0 else ():
             pending = [_from_stored(pair) for pair in state["pending"]]

@@ -199,9 +199,10 @@ def _load(match: Match) -> None:
     with groups_kept(match.target):
         groups_before = [dict(group) for group in optimizer.param_groups]
         optimizer.load_state_dict(dict(state))
+        placed: dict[object, Tensor] = {}
         for index, parameter in parameters.items():
             if index in state["state"] and parameter in optimizer.state:
-                undo = _CastUndoer(optimizer, parameter, dtypes_are_the_same, saved_device)
+                undo = _CastUndoer(optimizer, parameter, dtypes_are_the_same, saved_device, placed)
                 restored = undo(optimizer.state[parameter], state["state"][index], ("state", index))
                 optimizer.state[parameter].update(restored)
         _reuse_tensor_settings(groups_before, optimizer.param_groups)
@@ -259,10 +260,15 @@ class _CastUndoer(NamedTuple):
     parameter: Tensor
     dtypes_are_the_same: bool | None  # those of the parameters, as when they were saved; None if that is not known
     saved_device: Callable[[KeyPath], str | None]
+    placed: dict[object, Tensor]  # by their stored memory, so that one which several parameters share stays one
 
     def __call__(self, loaded: Any, stored: Any, path: KeyPath) -> Any:
         if isinstance(loaded, Tensor) and isinstance(stored, Tensor) and loaded.shape == stored.shape:
-            return self._tensor(loaded, stored, path)
+            tensor = self._tensor(loaded, stored, path)
+            if not memory.has_own_address(stored) or not stored.numel():
+                return tensor
+            key = stored.data_ptr(), stored.shape, stored.stride(), tensor.dtype, tensor.device
+            return self.placed.setdefault(key, tensor)
         if isinstance(stored, str):  # torch takes it for a sequence to cast, and spoils it
             return stored
         loaded_items, stored_items = children(loaded), dict(children(stored) or ())
