@@ -113,7 +113,7 @@ class _Summed(NamedTuple):
         if not isinstance(before, Tensor) and (isinstance(now, int | float) or getattr(now, "ndim", None) == 0):
             return torch.tensor(float(now), dtype=torch.float64, device="cpu")  # type: ignore[arg-type]
         if not (isinstance(before, Tensor) and isinstance(now, Tensor) and _form_of(before) == _form_of(now)):
-            raise self.refusal()
+            raise _cannot_be_added_up(self.table, self.name)
         is_whole = not (now.is_floating_point() or now.is_complex())
         return now.detach().to(torch.int64 if is_whole else torch.promote_types(now.dtype, torch.float32), copy=True)
 
@@ -126,12 +126,13 @@ class _Summed(NamedTuple):
             number = value.item()
             self.table.live[self.name] = int(number) if isinstance(before, int) and number % 1 == 0 else number
 
-    def refusal(self) -> ValueError:
-        """For a value that is not there at the start, or changes its form."""
-        return ValueError(
-            f"accumulate: the changes of {self.table.full_name(self.name)} can be added up only if it is a number or a "
-            'tensor from the start, and keeps its shape, dtype and device. Make it so, or merge it as "first".'
-        )
+
+def _cannot_be_added_up(table: Table, name: str) -> ValueError:
+    """For a value that is not there at the start, or changes its form."""
+    return ValueError(
+        f"accumulate: the changes of {table.full_name(name)} can be added up only if it is a number or a "
+        'tensor from the start, and keeps its shape, dtype and device. Make it so, or merge it as "first".'
+    )
 
 
 def _form_of(tensor: Tensor) -> object:
@@ -167,7 +168,7 @@ class Sums:
         for table in self._tables:
             for name, _ in table.assigned():
                 if (id(table), name) not in known and self._rules.of(table, name) in ("sum", "mean"):
-                    raise _Summed(table, name, is_a_mean=False).refusal()
+                    raise _cannot_be_added_up(table, name)
         changes: list[Tensor | None] = []
         for each, before in zip(self._values, self.at_start, strict=True):
             now = each.read()

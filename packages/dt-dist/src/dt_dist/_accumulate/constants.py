@@ -71,7 +71,8 @@ class Constants:
         self.note_assignments()
         written = {key for key, digest in self._digests().items() if digest != self._at_start[key]}
         keys = self._assigned.keys() | written
-        for number, name in keys & self._generators.keys():
+        if drawn_from := keys & self._generators.keys():
+            number, name = min(drawn_from)
             raise ValueError(
                 f"accumulate: the inner loop draws from {self._tables[number].full_name(name)}, whose position would "
                 "depend on the number of ranks. Pass no generator: the global ones are seeded for each microbatch."
@@ -125,8 +126,9 @@ def of_unlisted_modules(listed: Iterable[nn.Module]) -> Constants:
 
 def refuse_changes_in_unlisted_modules(constants: Constants) -> None:
     """For the result of ``of_unlisted_modules``."""
-    for table, name, _ in constants.changed():
+    if changes := constants.changed():
+        name = changes[0].table.full_name(changes[0].name)
         raise ValueError(
-            f"accumulate: the inner loop changes {table.full_name(name)} in a module that is not listed, where each "
+            f"accumulate: the inner loop changes {name} in a module that is not listed, where each "
             "rank would see only its own microbatches. Pass its model too, as in accumulate([model, teacher], ...)."
         )

@@ -87,7 +87,8 @@ def accumulate(
             settings = [*work.settings, Fact("weights", "left out" if weights is None else "given")]
             openings.sent = opening.Opening(len(microbatches), str(sum(own_weights or ())), [settings, work.checksum()])
         agreed = opening.Agreed(*openings.received)
-        opening.refuse_idle_ranks(counts := agreed.counts(), sync)
+        counts = agreed.counts()
+        opening.refuse_idle_ranks(counts, sync)
         if not agreed.are_alike:
             advice = (
                 "Seed all ranks alike before the model is built. List every model that the inner loop runs, and call "
@@ -159,7 +160,7 @@ class _Step:
                 yield from remaining
             with self.shards.all_or_none() as of_each_shard:
                 with self._replicas.reducing(_merge_reports) as reports:
-                    yield from remaining
+                    yield from remaining  # nothing is left for a sharded replica
                     reports.sent = self._report()
                 report = _Report(*reports.received)
                 of_each_shard.sent = report.assignments

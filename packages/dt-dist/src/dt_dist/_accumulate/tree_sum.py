@@ -166,7 +166,9 @@ def totals(
 
 def sum_of(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     """Add in place. None is nothing."""
-    return second if first is None else first if second is None else first.add_(second.to(first.dtype))
+    if first is None:
+        return second
+    return first if second is None else first.add_(second.to(first.dtype))
 
 
 @torch.no_grad()

@@ -41,7 +41,8 @@ def plan_reads(unread: Unread, saved: SavedState, program: Program) -> dict[KeyP
         is_as_stored = [saved.value_at(path) is tensor.placeholder for path in paths]  # or this rank has its own
         place = places.get(paths[0])
         if place is None or not all(is_as_stored) or not all(_is_the_same(places.get(path), place) for path in paths):
-            at_once += [tensor] if any(is_as_stored) else []
+            if any(is_as_stored):
+                at_once.append(tensor)
         elif place.live is not None and _can_take(place.live, tensor.placeholder):
             straight.setdefault(place.holder, []).append((tensor, place.live))
             for path in paths:
@@ -83,13 +84,15 @@ def _places(saved: SavedState, program: Program) -> Iterator[tuple[KeyPath, _Pla
                 if is_its_own and isinstance(tensor, Tensor):
                     yield (*path, key), _Place(path, tensor)
         elif isinstance(built.value, Optimizer) and optimizers.has_usual_form(saved.value_at(path)):
-            yield from (each for each in _places_of_moments(built.value, path, saved) if each[0] not in shared)
+            for where, place in _places_of_moments(built.value, path, saved):
+                if where not in shared:
+                    yield where, place
 
 
 def _places_of_moments(optimizer: Any, path: KeyPath, saved: SavedState) -> Iterator[tuple[KeyPath, _Place]]:
     stored = saved.value_at(path)
     parameters = optimizers.parameters_by_key(optimizer, stored)
-    inner = optimizer.optim if optimizers.is_zero(optimizer) else optimizer
+    inner = optimizers.holder_of_moments(optimizer)
     own, live = set(optimizers.parameters_of(inner)), optimizers.live_moments(inner, parameters)
     for index, parameter in parameters.items():
         for key, _ in children(stored["state"].get(index)) or ():

@@ -22,7 +22,7 @@ from ..._core.errors import truncated_list
 from ..._torch_files.trees import SCALARS, KeyPath, leaves
 from .. import torch_internals
 from .built import Program
-from .handlers.optimizers import is_zero, place_step_counts
+from .handlers.optimizers import holder_of_moments, place_step_counts
 from .handlers.stateful import is_stateful
 from .nodes import Built, Match, Node, Resume, Write
 from .saved import STATEFUL, SavedState, Settings, name_of
@@ -97,7 +97,7 @@ def tunable_in(value: Any) -> Optimizer | LRScheduler | None:
 
 
 def _class_of(value: Any) -> str:
-    return type(value.optim if is_zero(value) else value).__name__
+    return type(holder_of_moments(value)).__name__
 
 
 def _text(value: object) -> str:

@@ -129,6 +129,11 @@ def is_zero(value: object) -> bool:
     return named_so and isinstance(getattr(value, "optim", None), Optimizer)
 
 
+def holder_of_moments(optimizer: Any) -> Any:
+    """The optimizer that has this rank's state, which under ZeRO is the inner one."""
+    return optimizer.optim if is_zero(optimizer) else optimizer
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """An optimizer's parameters, in the order in which its state dict numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -297,7 +302,7 @@ class _CastUndoer(NamedTuple):
 
 def place_step_counts(optimizer: Any, number: int) -> None:
     """After a group's ``fused`` or ``capturable`` has changed. With either, all its state is beside the parameters."""
-    inner = optimizer.optim if is_zero(optimizer) else optimizer
+    inner = holder_of_moments(optimizer)
     group = optimizer.param_groups[number]
     for parameter in group["params"]:
         state = inner.state.get(parameter, {})
