@@ -21,6 +21,7 @@ TOPICS = [
     "state",
     "download",
     "rand",
+    "stream",
     "import",
     "growth",
 ]

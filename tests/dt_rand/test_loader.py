@@ -222,3 +222,26 @@ def test_the_ranks_of_a_replica_split_each_microbatch():
     ]:
         with pytest.raises(ValueError, match=message):
             microbatches(**place)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_skip_leaves_out_batches_and_changes_no_earlier_one(mixed):
+    def loader(**options):
+        data = dt_rand.Mixture({"a": range(50), "b": range(50, 70)}, {"a": 2, "b": 1}) if mixed else range(100)
+        return step_loader(data, 4, seed=0, collate_fn=lambda batch: batch, **options)
+
+    def take(batches, count):
+        return [batch for _, batch in zip(range(count), batches, strict=False)]
+
+    plain = take(loader(), 40)
+    assert take(loader(skip={"5": 20, 8: 2}), 18) == plain[:5] + plain[25:28] + plain[30:]
+    take(saved := loader(), 5)
+    skipping = loader(skip={5: 20})
+    skipping.load_state_dict(saved.state_dict())
+    assert take(skipping, 3) == plain[25:28]
+    with pytest.raises(ValueError, match="keep that in later starts"):
+        loader().load_state_dict(skipping.state_dict())
+    with pytest.raises(ValueError, match=r"start_step=25.*skip=\{5: count\}"):
+        loader(start_step=25).load_state_dict(saved.state_dict())
+    with pytest.raises(TypeError, match="numbers of batches by step"):
+        loader(skip=200)

@@ -5,6 +5,7 @@ import torch
 
 from dt_rand._core.torch_internals import is_in_bad_fork
 from dt_rand._loaders import torch_internals
+from dt_rand._streaming.torch_internals import as_main_process
 
 
 @pytest.mark.parametrize("accelerator", [torch.cuda, torch.xpu, torch.mps], ids=["cuda", "xpu", "mps"])
@@ -26,3 +27,10 @@ def test_a_wrapped_exception():
         wrapped = torch_internals.wrap_exception("in a worker")
     with pytest.raises(OSError, match="(?s)in a worker.*truncated"):
         wrapped.reraise()
+
+
+def test_the_worker_info_can_be_hidden(monkeypatch):
+    monkeypatch.setattr(torch.utils.data._utils.worker, "_worker_info", "worker")
+    with as_main_process():
+        assert torch.utils.data.get_worker_info() is None
+    assert torch.utils.data.get_worker_info() == "worker"

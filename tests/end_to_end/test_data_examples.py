@@ -54,6 +54,17 @@ def test_killed_and_resumed_equals_unbroken(ranks, tmp_path, name, kills):
         assert resumed[max(resumed)]["progress"]["bad_epochs"] == 3
 
 
+def test_a_stream_killed_on_3_ranks_and_finished_on_2_has_the_weights_of_1(ranks, tmp_path):
+    ranks.run(1, _example, "train_stream.py", tmp_path / "unbroken", None, group=False)
+    outcomes = ranks.outcomes(3, _example, "train_stream.py", tmp_path / "killed", 27, group=False, until_first=True)
+    assert outcomes[0].status == -signal.SIGKILL, outcomes
+    assert dt_ckpt.latest(tmp_path / "killed").step == 20
+    ranks.run(2, _example, "train_stream.py", tmp_path / "killed", None, group=False)
+    unbroken, resumed = (dt_ckpt.load(tmp_path / run) for run in ("unbroken", "killed"))
+    assert unbroken["loader"]["step"] == resumed["loader"]["step"] == 60
+    torch.testing.assert_close(unbroken["model"], resumed["model"], rtol=0, atol=0)
+
+
 def _tensor_parallel(rank, out, stop, by_data_rank=True):
     mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("data", "model"))
     data_rank = mesh.get_local_rank("data")

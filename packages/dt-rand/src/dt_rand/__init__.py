@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ._loaders.resumable import ResumableLoader
     from ._loaders.sampler import StepSampler
     from ._loaders.step_loader import step_loader
+    from ._streaming.stream import Stream
 
 __version__ = "0.3.0"
 
@@ -25,6 +26,7 @@ __all__ = [
     "ResumableLoader",
     "StackedRandomGenerator",
     "StepSampler",
+    "Stream",
     "derive_seed",
     "sample_latent",
     "seed_everything",
@@ -41,6 +43,7 @@ _optional.load_on_first_use(
         "Mixture": "_loaders.mixture",
         "ResumableLoader": "_loaders.resumable",
         "StepSampler": "_loaders.sampler",
+        "Stream": "_streaming.stream",
         "step_loader": "_loaders.step_loader",
     },
 )

@@ -25,7 +25,7 @@ from torch.utils.data import ConcatDataset, IterableDataset
 from .._core.checks import whole_number
 from .._core.derive import derive_seed
 from .batches import MapDataset
-from .order import PermutedStream
+from .order import PermutedIndices
 from .stages import BatchSizes, by_first_step
 
 _BITS = 96  # of a fraction in fixed point
@@ -123,8 +123,8 @@ class Mixture:
                 hasattr(source, "__len__") and hasattr(source, "__getitem__")
             ):
                 raise TypeError(
-                    f"Mixture: source {name!r} needs __len__ and __getitem__. Mix streams in an iterable dataset of "
-                    "your own, and use ResumableLoader."
+                    f"Mixture: source {name!r} needs __len__ and __getitem__. To mix Streams, give each a step_loader "
+                    "with its share of the batch size, and zip the loaders."
                 )
             if len(source) == 0:
                 raise ValueError(f"Mixture: source {name!r} is empty. Check its path and its filters.")
@@ -141,9 +141,10 @@ class Mixture:
 
     def counts(self, step: int, global_batch_size: int | Mapping[int, int]) -> dict[str, int]:
         """How many samples each source has given in the first ``step`` steps, over all ranks."""
-        sizes = BatchSizes(global_batch_size)
-        stages = self._stages(sizes)
-        position = sizes.positions(whole_number("step", step, 0)).start
+        return self._counts(whole_number("step", step, 0), BatchSizes(global_batch_size))
+
+    def _counts(self, step: int, sizes: BatchSizes) -> dict[str, int]:
+        stages, position = self._stages(sizes), sizes.used_before(step)
         stage = _stage_at(stages, position)
         counts = _counts(stage.root, position - stage.first_position)
         return dict.fromkeys(self._sources, 0) | {self._names[source]: count for source, count in counts.items()}
@@ -151,7 +152,7 @@ class Mixture:
     def _stages(self, sizes: BatchSizes) -> list[_Stage]:
         stages = [_Stage(0, _new_tree(range(len(self._names))))]
         for step, weights in self._weights.items():
-            position = sizes.positions(step).start
+            position = sizes.used_before(step)
             by_source = [weights.get(name, Fraction(0)) for name in self._names]
             stages.append(
                 _Stage(position, _next_tree(stages[-1].root, position - stages[-1].first_position, by_source))
@@ -178,12 +179,16 @@ def _stage_at(stages: list[_Stage], position: int) -> _Stage:
     return stages[bisect.bisect(stages, position, key=lambda stage: stage.first_position) - 1]
 
 
-def source_length(mixture: Mixture, name: str) -> int:
-    """The number of samples in one source."""
-    return len(mixture._sources[name])
+def describe_sources(mixture: Mixture, step: int, sizes: BatchSizes) -> dict[str, int]:
+    """The count and the length of each source that has been used before a step."""
+    settings: dict[str, int] = {}
+    for name, count in mixture._counts(step, sizes).items():
+        if count:
+            settings |= {f"the count of {name!r}": count, f"the length of {name!r}": len(mixture._sources[name])}
+    return settings
 
 
-class MixedStream:
+class MixedIndices:
     """A mixture's stream, as indices into ``dataset``, which is its sources joined."""
 
     def __init__(self, mixture: Mixture, sizes: BatchSizes, seed: int) -> None:
@@ -192,7 +197,7 @@ class MixedStream:
         self.length = len(joined)
         self._offsets = [0, *joined.cumulative_sizes]
         self._streams = [
-            PermutedStream(len(mixture._sources[name]), derive_seed(seed, "source", name)) for name in mixture._names
+            PermutedIndices(len(mixture._sources[name]), derive_seed(seed, "source", name)) for name in mixture._names
         ]
         self._stages = mixture._stages(sizes)
 

@@ -13,16 +13,16 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from .._core import rank as _rank
 from .._core.checks import whole_number
 from .._core.derive import Uint64Array, derive_words, mix64
+from .shares import Share, check_batch_size
 from .stages import BatchSizes
 
 _SORT_UP_TO = 1024  # a Feistel network on so few bits would favour some orders
 _BLOCK_INDICES = 2048  # indices worked out at once: one by one they cost twenty times as much
 
 
-class Stream(Protocol):
+class Indices(Protocol):
     """An endless sequence of dataset indices."""
 
     length: int  # of the dataset
@@ -31,7 +31,7 @@ class Stream(Protocol):
         """The indices at these positions, which must rise."""
 
 
-class PermutedStream:
+class PermutedIndices:
     """One permutation of ``range(length)`` after another."""
 
     def __init__(self, length: int, seed: int) -> None:
@@ -58,21 +58,21 @@ class _Block(NamedTuple):
 class DataOrder:
     """Which part of a stream one rank gets at each step."""
 
-    def __init__(self, stream: Stream, sizes: BatchSizes, seed: int, rank: int | None, world_size: int | None) -> None:
+    def __init__(self, stream: Indices, sizes: BatchSizes, seed: int, share: Share) -> None:
         self._stream = stream
         self._sizes = sizes
         self.seed = whole_number("seed", seed)
-        self.rank, world_size = _rank_and_size(rank, world_size)
-        self.world_size = world_size
-        _check_that_it_divides(sizes, world_size, "ranks")
+        self.rank, self.world_size = share.number, share.total
+        for step, size in sizes.by_step.items():
+            check_batch_size(size, step, share.total, share.among)
         largest = max(sizes.by_step.values())
         steps_per_epoch = stream.length // largest  # no longer, so that a block touches two epochs at most
-        self._steps_per_block = max(1, min(_BLOCK_INDICES // (largest // world_size), steps_per_epoch))
+        self._steps_per_block = max(1, min(_BLOCK_INDICES // (largest // share.total), steps_per_epoch))
         self._latest_block: _Block | None = None
 
     def of_rank(self, rank: int, world_size: int) -> DataOrder:
         """Another rank's part of the same stream."""
-        return DataOrder(self._stream, self._sizes, self.seed, rank, world_size)
+        return DataOrder(self._stream, self._sizes, self.seed, Share(rank, world_size))
 
     def positions(self, step: int) -> range:
         """This rank's part of the stream at ``step``."""
@@ -93,48 +93,6 @@ class DataOrder:
         positions_by_step = [self.positions(step) for step in steps]
         indices = iter(self._stream.indices(list(itertools.chain.from_iterable(positions_by_step))))
         return _Block(number, [list(itertools.islice(indices, len(positions))) for positions in positions_by_step])
-
-
-def microbatch_orders(
-    stream: Stream,
-    sizes: BatchSizes,
-    seed: int,
-    rank: int | None,
-    world_size: int | None,
-    count: int,
-    part: int,
-    parts: int,
-) -> list[DataOrder]:
-    """A rank's contiguous run of microbatches. Each is what one of ``count`` ranks would get, or one part of that."""
-    part, parts = whole_number("replica_rank", part, 0), whole_number("replica_size", parts, 1)
-    if part >= parts:
-        raise ValueError(f"replica_rank={part} must be below replica_size={parts}.")
-    count, (rank, world_size) = whole_number("microbatches", count, 1), _rank_and_size(rank, world_size)
-    if count < world_size:
-        raise ValueError(f"microbatches={count} is too few for {world_size} ranks. Each rank needs at least one.")
-    _check_that_it_divides(sizes, count * parts, "microbatches" if parts == 1 else "parts of microbatches")
-    own = range(rank * count // world_size, (rank + 1) * count // world_size)
-    return [DataOrder(stream, sizes, seed, index * parts + part, count * parts) for index in own]
-
-
-def _rank_and_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if (rank is None) != (world_size is None):
-        raise ValueError(f"Give both rank and world_size, or neither; got rank={rank}, world_size={world_size}.")
-    rank = _rank.rank() if rank is None else whole_number("rank", rank, 0)
-    world_size = _rank.world_size() if world_size is None else whole_number("world_size", world_size, 1)
-    if rank >= world_size:
-        raise ValueError(f"rank={rank} must be below world_size={world_size}.")
-    return rank, world_size
-
-
-def _check_that_it_divides(sizes: BatchSizes, count: int, among: str) -> None:
-    for step, size in sizes.by_step.items():
-        if size % count:
-            stage = f" at step {step}" if len(sizes.by_step) > 1 else ""
-            raise ValueError(
-                f"global_batch_size={size}{stage} does not divide among {count} {among}. "
-                f"Use a multiple of {count}, such as {(size // count + 1) * count}."
-            )
 
 
 def permuted(seed: int, length: int, epoch: int, offsets: list[int]) -> list[int]:

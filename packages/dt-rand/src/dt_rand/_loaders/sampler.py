@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from torch.utils.data import Sampler
 
 from .._core.checks import whole_number
-from .order import DataOrder, PermutedStream
+from .order import DataOrder, PermutedIndices
+from .shares import share_of_rank
 from .stages import BatchSizes
 
 
@@ -33,7 +34,8 @@ class StepSampler(Sampler[list[int]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self._order = DataOrder(PermutedStream(length, seed), BatchSizes(global_batch_size), seed, rank, world_size)
+        share = share_of_rank(rank, world_size)
+        self._order = DataOrder(PermutedIndices(length, seed), BatchSizes(global_batch_size), seed, share)
         self._start_step = whole_number("start_step", start_step, 0)
 
     def indices(self, step: int) -> list[int]:

@@ -18,8 +18,10 @@ from .._core.versions import check_version
 from .batches import BatchDataset, BatchRequest, CpuLoader, MapDataset, fetch_samples, unchanged
 from .generators import Generators, reseed
 from .last_batch import Digest, LastBatch, are_alike
-from .mixture import MixedStream, Mixture, source_length
-from .order import DataOrder, PermutedStream, Stream, microbatch_orders
+from .mixture import MixedIndices, Mixture, describe_sources
+from .order import DataOrder, Indices, PermutedIndices
+from .plan import Plan, SequentialSource, refuse_other_settings, refuse_other_start
+from .shares import microbatch_shares, share_of_rank
 from .stages import BatchSizes
 
 _ORDER_OPTIONS = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator")
@@ -150,6 +152,7 @@ class StepLoader(CpuLoader):
         )
         self._maker, self._order, self._describe = maker, maker.orders[0], describe
         self._verify = verify and maker.seeding is not None  # or else a batch cannot be made again
+        self._given_start = self.sampler.start
         self._start_at(self.sampler.start, None)
 
     def _start_at(self, step: int, earlier: _EarlierBatch | None) -> None:
@@ -189,30 +192,42 @@ class StepLoader(CpuLoader):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Start at that step. Call it before ``iter``."""
+        if "bookmarks" in state:
+            raise ValueError("step_loader: this state is that of a Stream. Give the new loader a new name.")
         if state.get("version") == 1:
             state = {**state, "version": 2, "last_batch": None}
         check_version("step_loader", state, version=2, package="dt-rand")
-        step, now = state["step"], self._describe(state["step"])
-        for name, was in state["settings"].items():
-            if now.get(name) != was:
-                raise ValueError(
-                    f"step_loader cannot continue at step {step}: {name} was {was} and is now {now.get(name)}. Give a "
-                    f"new batch size or weights by their first step, as in {{0: old, {step}: new}}, and add new data "
-                    "as a source of a Mixture. Or accept another order: take the loader out of the state, and pass "
-                    "start_step= to it and allow_unexpected= to resume()."
-                )
+        step = state["step"]
+        refuse_other_start(self._given_start, step)
+        refuse_other_settings(step, state["settings"], self._describe(step))
         self._start_at(step, state["last_batch"] if self._verify else None)
 
 
-def _describe(dataset: Any, sizes: BatchSizes, seed: int, step: int) -> dict[str, int]:
+def _describe(dataset: Any, plan: Plan, step: int) -> dict[str, int]:
     """All that the batches before a step depend on."""
-    settings = {"the seed": seed, "the number of samples so far": sizes.positions(step).start}
-    if not isinstance(dataset, Mixture):
-        return settings | {"len(dataset)": len(dataset)}
-    for name, count in dataset.counts(step, sizes.by_step).items():
-        if count:
-            settings |= {f"the count of {name!r}": count, f"the length of {name!r}": source_length(dataset, name)}
-    return settings
+    if isinstance(dataset, Mixture):
+        return plan.settings_before(step) | describe_sources(dataset, step, plan.sizes)
+    return plan.settings_before(step) | {"len(dataset)": len(dataset)}
+
+
+def _indexed_loader(dataset: Any, plan: Plan) -> StepLoader:
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise TypeError(
+            f"step_loader needs a dataset with __len__ and __getitem__, and {type(dataset).__name__} is not one. "
+            "For an iterable dataset, use dt_rand.Stream(shards, read), or wrap your own DataLoader in ResumableLoader."
+        )
+    describe = functools.partial(_describe, dataset, plan)
+    indices: Indices
+    if isinstance(dataset, Mixture):
+        indices = MixedIndices(dataset, plan.sizes, plan.seed)
+        dataset = indices.dataset
+    elif len(dataset) == 0:
+        raise ValueError("step_loader: the dataset is empty. Check its path and its filters.")
+    else:
+        indices = PermutedIndices(len(dataset), plan.seed)
+    orders = [DataOrder(indices, plan.sizes, plan.seed, share) for share in plan.shares]
+    maker = _BatchMaker(orders, plan.has_microbatches, plan.seeding, plan.collate, plan.with_index)
+    return StepLoader(dataset, maker, describe, plan.verify, sampler=_StepCounter(plan.start_step), **plan.options)
 
 
 def step_loader(
@@ -221,6 +236,7 @@ def step_loader(
     *,
     seed: int,
     start_step: int = 0,
+    skip: Mapping[int, int] | None = None,
     microbatches: int | None = None,
     seeding: Literal["sample", "batch"] | None = "sample",
     with_index: bool = False,
@@ -237,10 +253,11 @@ def step_loader(
     batch size, and other data.
 
     Args:
-        dataset: Has ``len`` and takes an index, or is a ``Mixture``.
+        dataset: Has ``len`` and takes an index, or is a ``Mixture`` or a ``Stream``.
         global_batch_size: Samples per step over all ranks, or such numbers by their first step.
         seed: With the step, it decides the batch.
-        start_step: The step of the first batch.
+        start_step: The step of the first batch. A ``Stream`` has to read all the data before it.
+        skip: Numbers of batches to leave out, by step: with ``{4000: 200}``, step 4000 gets the data of step 4200.
         microbatches: Split each global batch into so many, and yield a list of this rank's, for
             ``dt_dist.accumulate``. Each is the same at any world size up to their number.
         seeding: ``"sample"`` seeds the global CPU generators and the dataset's own for each sample, so augmentation is
@@ -259,13 +276,6 @@ def step_loader(
     >>> next(iter(step_loader(range(100), 8, seed=0, start_step=10**9))).shape
     torch.Size([8])
     """
-    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise TypeError(
-            f"step_loader needs a dataset with __len__ and __getitem__, and {type(dataset).__name__} is not one. "
-            "For an iterable dataset, wrap your own DataLoader in ResumableLoader."
-        )
-    if not isinstance(dataset, Mixture) and len(dataset) == 0:
-        raise ValueError("step_loader: the dataset is empty. Check its path and its filters.")
     if seeding not in ("sample", "batch", None):
         raise ValueError(f"step_loader: seeding must be 'sample', 'batch' or None, got {seeding!r}.")
     refused = [name for name in _ORDER_OPTIONS if name in loader_kwargs]
@@ -276,21 +286,22 @@ def step_loader(
             f"step_loader decides the batches and their order. Remove {refused[0]}=. For an order of your own, wrap a "
             "DataLoader in ResumableLoader."
         )
-    sizes = BatchSizes(global_batch_size)
-    describe = functools.partial(_describe, dataset, sizes, whole_number("seed", seed))
-    stream: Stream
-    if isinstance(dataset, Mixture):
-        stream = MixedStream(dataset, sizes, seed)
-        dataset = stream.dataset
-    else:
-        stream = PermutedStream(len(dataset), seed)
     if (replica_rank, replica_size) != (0, 1) and None in (microbatches, rank):
         raise ValueError("step_loader: replica_size needs microbatches, and a rank and world_size that count replicas.")
-    if microbatches is None:
-        orders = [DataOrder(stream, sizes, seed, rank, world_size)]
-    else:
-        orders = microbatch_orders(stream, sizes, seed, rank, world_size, microbatches, replica_rank, replica_size)
-    start_step = whole_number("start_step", start_step, 0)
-    collate = loader_kwargs.pop("collate_fn", None) or default_collate
-    maker = _BatchMaker(orders, microbatches is not None, seeding, collate, with_index)
-    return StepLoader(dataset, maker, describe, verify, sampler=_StepCounter(start_step), **loader_kwargs)
+    share = share_of_rank(rank, world_size)
+    plan = Plan(
+        sizes=BatchSizes(global_batch_size, skip),
+        seed=whole_number("seed", seed),
+        start_step=whole_number("start_step", start_step, 0),
+        shares=[share] if microbatches is None else microbatch_shares(share, microbatches, replica_rank, replica_size),
+        has_microbatches=microbatches is not None,
+        seeding=seeding,
+        collate=loader_kwargs.pop("collate_fn", None) or default_collate,
+        with_index=with_index,
+        verify=verify,
+        options=loader_kwargs,
+    )
+    loader: StepLoader = (
+        dataset._loader(plan) if isinstance(dataset, SequentialSource) else _indexed_loader(dataset, plan)
+    )
+    return loader

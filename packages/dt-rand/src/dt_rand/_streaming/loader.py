@@ -1,0 +1,189 @@
+"""What ``step_loader`` returns for a ``Stream``: it joins the lanes' parts into batches, and keeps the position."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from .._core import rank as _rank
+from .._core.derive import derive_words
+from .._core.global_rng import reseed_cpu
+from .._core.versions import check_version
+from .._loaders.generators import Generators, reseed
+from .._loaders.last_batch import LastBatch
+from .._loaders.plan import Plan, refuse_other_settings, refuse_other_start
+from .._loaders.shares import check_batch_size
+from .lane import Bookmark
+from .reading import Part, Position, Reading
+from .shards import Shards
+from .torch_internals import pinned
+
+
+class StreamLoader:
+    """An endless loader. Each rank's state holds the bookmarks of its own lanes."""
+
+    __dt_resizing__ = "load rank 0's"  # what a Checkpointer does at another world size, after __dt_merged_state__
+
+    def __init__(self, shards: Shards, plan: Plan) -> None:
+        _check(shards.lanes, plan)
+        self._shards, self._plan = shards, plan
+        width = shards.lanes // plan.shares[0].total
+        self._lanes = [share.number * width + lane for share in plan.shares for lane in range(width)]
+        self._start = self._position = Position(plan.start_step, 0, dict.fromkeys(self._lanes, Bookmark()), {})
+        is_seeded = plan.seeding is not None and plan.collate is not default_collate
+        self._collate_generators = Generators({"collate_fn": plan.collate}) if is_seeded else None
+
+    def __iter__(self) -> Iterator[Any]:
+        self._position = self._start
+        if self._start.step and not self._start.taken and _rank.rank() == 0:
+            print(
+                f"step_loader: reading the Stream from its start up to step {self._start.step}. To resume at once, put "
+                "the loader in the checkpoint's state.",
+                file=sys.stderr,
+            )
+        return _Batches(self)
+
+    def _read_from_position(self) -> Iterator[list[Part]]:
+        plan = self._plan
+        start = dataclasses.replace(self._position, last_samples={**self._position.digests()} if plan.verify else {})
+        return Reading(self._shards, plan.sizes, plan.seed, plan.seeding is not None, start).steps(plan.options)
+
+    def _advance(self, parts: list[Part]) -> object:
+        """Make the batch, and only then move on, so that an exception loses no position."""
+        plan, step, by_lane = self._plan, self._position.step, dict(zip(self._lanes, parts, strict=True))
+        after = Position(
+            step + 1,
+            plan.sizes.used_before(step + 1) // self._shards.lanes,
+            {lane: part.bookmark for lane, part in by_lane.items()},
+            {lane: LastBatch(part.samples[-1]) for lane, part in by_lane.items()},
+        )
+        width, batches = len(parts) // len(plan.shares), []
+        for index, share in enumerate(plan.shares):
+            samples = [sample for part in parts[index * width : (index + 1) * width] for sample in part.samples]
+            batches.append(self._collate(samples, share.number, step))
+        batch = batches if plan.has_microbatches else batches[0]
+        if plan.options.get("pin_memory") and (torch.cuda.is_available() or torch.xpu.is_available()):
+            batch = pinned(batch)
+        self._position = after
+        return batch
+
+    def _collate(self, samples: list[Any], share: int, step: int) -> object:
+        generators, seed = self._collate_generators, self._plan.seed
+        if generators is None:
+            return self._plan.collate(samples)
+
+        def collate_seeded() -> object:
+            reseed_cpu(derive_words(seed, "collate", share, step >> 32), step)
+            for path, generator in generators.held().items():
+                reseed(generator, seed, "collate", share, step, path)
+            return self._plan.collate(samples)
+
+        return generators.load_seeded(collate_seeded)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step of the next batch, what has decided the batches before it, and where this rank's lanes are."""
+        position, digests = self._position, self._position.digests()
+        return {
+            "version": 1,
+            "step": position.step,
+            "taken": position.taken,
+            "settings": self._plan.settings_before(position.step),
+            "lanes": self._shards.lanes,
+            "shards": {"count": len(self._shards.items), "checksum": self._shards.checksum},
+            "bookmarks": [
+                {"lane": lane, **bookmark._asdict(), "last_sample": digests.get(lane)}
+                for lane, bookmark in position.bookmarks.items()
+            ],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Continue from this rank's state, or from a list of all ranks' states, which serves any world size."""
+        if not isinstance(state, Mapping):
+            state = self.__dt_merged_state__(state, _rank.rank())
+        if "bookmarks" not in state:
+            raise ValueError("step_loader: this state is not that of a Stream. Give the new loader a new name.")
+        check_version("step_loader", state, version=1, package="dt-rand")
+        refuse_other_start(self._plan.start_step, state["step"])
+        self._refuse_other_shards(state)
+        refuse_other_settings(state["step"], state["settings"], self._plan.settings_before(state["step"]))
+        saved = {each["lane"]: each for each in state["bookmarks"]}
+        if missing := [lane for lane in self._lanes if lane not in saved]:
+            raise ValueError(
+                f"step_loader cannot continue its Stream: this rank now reads lane {missing[0]}, and another rank has "
+                "saved its position. Keep microbatches, rank and world_size as they were, or pass a list of all ranks' "
+                "states to load_state_dict."
+            )
+        bookmarks = {lane: Bookmark(*(saved[lane][field] for field in Bookmark._fields)) for lane in self._lanes}
+        digests = {lane: saved[lane]["last_sample"] for lane in self._lanes if saved[lane]["last_sample"] is not None}
+        self._start = self._position = Position(state["step"], state["taken"], bookmarks, digests)
+
+    def _refuse_other_shards(self, state: Mapping[str, Any]) -> None:
+        shards, count = self._shards, state["shards"]["count"]
+        start_again = "To start the data again, give the loader a new name in the state, and follow resume()'s advice."
+        if state["lanes"] != shards.lanes:
+            reason = (
+                f"it had {state['lanes']} lanes, and now has {shards.lanes}. Pass lanes={state['lanes']}. {start_again}"
+            )
+        elif count != len(shards.items):
+            reason = (
+                f"it had {count} shards, and now has {len(shards.items)}. Pass the list that it had. New shards can be "
+                f"a second Stream, and read can yield nothing for one that is gone. {start_again}"
+            )
+        elif self._plan.verify and state["shards"]["checksum"] != shards.checksum:
+            reason = (
+                "its shards have other names or another order. Pass the list that it had, and mind that glob does not "
+                "sort. If the same shards have only moved, pass verify=False to step_loader."
+            )
+        else:
+            return
+        raise ValueError(f"step_loader cannot continue its Stream: {reason}")
+
+    @staticmethod
+    def __dt_merged_state__(states: Sequence[Mapping[str, Any]], rank: int) -> dict[str, Any]:
+        """A state with all lanes. A rank that is behind has not been reading, as in a later stage of a pipeline."""
+        newest = max(states, key=lambda state: state["step"])
+        if any(state["shards"] != newest["shards"] for state in states):
+            raise ValueError(
+                "step_loader: the ranks have had different lists of shards. Give each the whole, sorted list."
+            )
+        bookmarks = [each for state in states if state["step"] == newest["step"] for each in state["bookmarks"]]
+        return {**newest, "bookmarks": bookmarks}
+
+
+class _Batches(Iterator[Any]):
+    """Owns the workers. After an exception, or if the loader has been moved, it starts them again at the position."""
+
+    def __init__(self, loader: StreamLoader) -> None:
+        self._loader = loader
+        self._steps = loader._read_from_position()
+        self._reading_from: Position | None = loader._position
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        if self._reading_from is not loader._position:
+            self._steps = loader._read_from_position()
+        self._reading_from = None
+        batch = loader._advance(next(self._steps))
+        self._reading_from = loader._position
+        return batch
+
+
+def _check(lanes: int, plan: Plan) -> None:
+    if plan.with_index:
+        raise ValueError("step_loader: a Stream has no indices. Remove with_index, and have read yield an id.")
+    if plan.seeding == "batch":
+        raise ValueError("step_loader: a Stream is seeded for each sample, or not at all. Remove seeding='batch'.")
+    _, total, among = plan.shares[0]
+    if lanes % total:
+        raise ValueError(
+            f"step_loader: lanes={lanes} does not divide among {total} {among}, which each take whole lanes. Use a "
+            f"multiple of {total} that divides the batch size, such as lanes={total}, or pass "
+            f"microbatches={lanes} and use dt_dist.accumulate."
+        )
+    for step, size in plan.sizes.by_step.items():
+        check_batch_size(size, step, lanes, "lanes")
