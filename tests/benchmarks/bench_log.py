@@ -1,4 +1,7 @@
+import collections
+import itertools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -82,26 +85,52 @@ def _printing(folder):
     Path(folder, "result").write_text(json.dumps([times, int(peak) / 1024]))
 
 
-def _jsonl_rows(folder):
-    def write(path, first, stop):
-        with open(path, "a") as file:
-            file.writelines(f'{{"step": {step}, "loss": 0.123456, "lr": 0.001}}\n' for step in range(first, stop))
+def _writer_rows(folder):
+    """Each log has a million points: 100,000 steps of ten names."""
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from torch.utils.tensorboard import SummaryWriter
 
-    def reopen(length):
-        write(folder / str(length), length + 1, length + 1001)
-        began = time.perf_counter()
-        dt_log.JsonlWriter(folder / str(length), start_step=length).close()
-        return time.perf_counter() - began
+    def values_at(step):
+        return {f"loss/{name}": 1 / (1 + step + name) for name in range(10)}
 
-    for length in (10**4, 10**6):
-        write(folder / str(length), 1, length + 1)
-    memory = extra_memory(lambda: reopen(10**6))
-    yield bound("Reopening a JSONL of a million lines that has no index yet, extra memory", memory, 32, "MiB")
-    times = interleave({"ours": lambda: reopen(10**6), "10,000 lines": lambda: reopen(10**4)}, 11)
-    yield compare("Reopening it to drop 1,000 lines", times, limit=["10,000 lines"], within={"10,000 lines": 3})
-    with dt_log.JsonlWriter(folder / "new") as writer:
-        times = interleave({"ours": lambda: writer.write(1, {"loss": 0.5})}, 201)
-    yield compare("A line of `JsonlWriter`, which is synced", times)
+    (folder / "board").mkdir()
+    logs = {"JsonlWriter": folder / "m.jsonl", "TensorBoardWriter": folder / "board/tensorboard-points.jsonl"}
+    with open(logs["JsonlWriter"], "w") as flat, SummaryWriter(folder / "board", max_queue=10_000) as events:
+        for step in range(100_000):
+            flat.write(json.dumps({"step": step, **values_at(step)}) + "\n")
+            scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values_at(step).items()]
+            events.file_writer.add_summary(Summary(value=scalars), step)
+    with open(logs["TensorBoardWriter"], "w") as log:
+        log.writelines(
+            json.dumps({"step": step, "time": time.time(), "values": values_at(step)}) + "\n" for step in range(100_000)
+        )
+    steps = itertools.count(100_000)
+    for kind, path in (("JsonlWriter", logs["JsonlWriter"]), ("TensorBoardWriter", folder / "board")):
+
+        def restart(kind=kind, path=path):
+            with getattr(dt_log, kind)(path) as writer:
+                writer.write(step := next(steps), values_at(step))
+
+        def parse(kind=kind):
+            with open(logs[kind], "rb") as file:
+                collections.deque(map(json.loads, file), maxlen=0)
+
+        times = interleave({"ours": restart, "parsing its log": parse}, 5, before=lambda: time.sleep(0.5))
+        yield compare(
+            f"Restarting a `{kind}` with a million points",
+            times,
+            limit=["parsing its log"],
+            within={"parsing its log": 2},
+        )
+        yield bound("The same, extra memory", extra_memory(restart), 48, "MiB")
+        with getattr(dt_log, kind)(folder / kind) as writer, open(folder / "bare", "ab", buffering=0) as bare:
+
+            def by_hand():
+                bare.write(json.dumps(values_at(1)).encode())
+                os.fsync(bare.fileno())
+
+            cases = {"ours": lambda writer=writer: writer.write(next(steps), values_at(1)), "a synced line": by_hand}
+            yield compare(f"Ten points to a `{kind}`", interleave(cases, 201), limit=["a synced line"])
 
 
 def rows():
@@ -134,4 +163,4 @@ def rows():
     yield compare("20,000 prints under `capture`", times, hand=["a flushed print"], within={"a flushed print": 2})
     yield bound("1 GiB with no newline, the helper's peak memory", peak, 32, "MiB")
     with tempfile.TemporaryDirectory() as folder:
-        yield from _jsonl_rows(Path(folder))
+        yield from _writer_rows(Path(folder))

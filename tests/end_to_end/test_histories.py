@@ -168,7 +168,7 @@ def read_mlflow(root):
     from dt_log._trackers.journal import Journal
 
     journal, client = Journal(root / "last disk/mlflow-journal.jsonl"), MlflowClient((root / "mlruns").as_uri())
-    journal.refresh()
+    journal.load()
     [run] = client.search_runs(["0"], f"tags.`dt.id` = '{journal.identity.run_id}'")
     return sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "x"))
 

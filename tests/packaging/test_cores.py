@@ -104,7 +104,7 @@ def _use_what_is_missing(rank, folder):
     for run_folder, needed in [("sharded", "_sharded"), ("old", "_upgrade")]:
         before = sorted(os.listdir(run_folder))
         assert_names_the_folder(dt_ckpt.Checkpointer(run_folder, {"state": {}}).resume, needed)
-        assert set(os.listdir(run_folder)) - {".dt-lock"} == set(before)
+        assert set(os.listdir(run_folder)) - {".dt-identity", ".dt-lock", ".dt-run"} == set(before)
     table = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)), [Shard(0)])
     assert_names_the_folder(dt_ckpt.Checkpointer("run", {"table": table}).resume, "_sharded")
     assert_names_the_folder(lambda: dt_ckpt.Checkpointer("run", {"table": table}).save(1), "_sharded")

@@ -139,18 +139,27 @@ def test_a_mirror_of_version_1_and_another_runs_folder(v1):
         dt_ckpt.Checkpointer(v1 / "layout", {}, mirror=v1 / "mirror").resume()
 
 
-def test_a_mirror_of_version_2(tmp_path):
-    mirror, tensor = shutil.copytree(ROOT / "tests/fixtures/v2/mirror", tmp_path / "mirror"), torch.zeros(1)
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_mirror_with_small_files(tmp_path, version):
+    mirror, tensor = shutil.copytree(ROOT / "tests/fixtures" / version / "mirror", tmp_path / "mirror"), torch.zeros(1)
     with dt_ckpt.Checkpointer(tmp_path / "run", {"w": tensor}, mirror=mirror) as ckpt:
         assert ckpt.resume() == tensor.item() == 3
     assert read_jsonl(tmp_path / "run/metrics.jsonl") == {"loss": [(3, 2.0)]}
 
 
+def test_a_rollback_that_the_log_has_yet_to_follow(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/v3/rolled-back", tmp_path / "run")
+    assert len(read_jsonl(folder / "metrics.jsonl")["loss"]) == 2
+    with dt_ckpt.Checkpointer(folder, {"w": torch.zeros(1)}) as ckpt, dt_log.JsonlWriter(folder / "metrics.jsonl"):
+        assert read_jsonl(folder / "metrics.jsonl") == {"loss": [(3, 2.0)]}
+        assert ckpt.resume() == 3
+
+
 def test_a_trackers_journal(v1):
     journal = Journal(v1 / "mlflow-journal.jsonl")
-    journal.refresh()
+    journal.load()
     assert (journal.identity.id, journal.last_start) == ("first", 2)
-    assert [(point.step, point.values) for point in journal.points()] == [(2, {"loss": 0.5}), (3, {"loss": 2.0})]
+    assert [journal.points.at(step, {"loss": None}) for step in (2, 3)] == [{"loss": 0.5}, {"loss": 2.0}]
 
 
 RUNS = sorted(f"{path.parent.name}/{path.name}" for path in ROOT.glob("tests/fixtures/runs/*/*"))

@@ -349,7 +349,7 @@ def test_no_secret_reaches_a_message_or_a_file(tmp_path):
     text = "".join(traceback.format_exception(caught.value))
     assert "talkative://host/run (" in text
     assert not [secret for secret in secrets if secret in text]
-    assert os.listdir(tmp_path) == [".dt-lock"]
+    assert sorted(os.listdir(tmp_path)) == [".dt-identity", ".dt-lock"]
 
 
 def test_a_mirror_that_vanishes_is_an_outage(tmp_path, monkeypatch):

@@ -108,3 +108,32 @@ def test_a_file_that_is_open_before_the_resume_keeps_growing(tmp_path, mirror, p
             file.write(f"{step}\n")
             job.save(step)
     assert (folder / "m.csv").read_text() == "1\n2\n3\n"
+
+
+def test_private_files_stay_and_modes_come_back(tmp_path, mirror, capsys):
+    (folder := tmp_path / "run").mkdir()
+    (folder / "secrets").mkdir(mode=0o700)
+    modes = {"id_rsa": 0o600, "secrets/token": 0o644, "run.sh": 0o755, "shared.txt": 0o664, "later.pem": 0o644}
+    for name, mode in modes.items():
+        (folder / name).write_text(name)
+        (folder / name).chmod(mode)
+    with Job(folder, mirror) as job:
+        job.save(1)
+        (folder / "later.pem").chmod(0o640)
+        job.save(2)
+    assert "leaves out secrets/, id_rsa" in capsys.readouterr().err
+    assert sorted(manifest(mirror).files) == ["run.sh", "shared.txt"]
+    with Job(tmp_path / "new", mirror) as job:
+        job.resume()
+    assert [(tmp_path / "new" / name).stat().st_mode & 0o777 for name in ("run.sh", "shared.txt")] == [0o755, 0o664]
+
+
+def test_samples_do_not_crowd_out_metrics_and_logs(tmp_path, mirror, monkeypatch):
+    monkeypatch.setattr(small_files, "_MOST_FILES", 4)
+    wanted = ["z/deep/events.out.tfevents.1.x", "z/m.jsonl", "rank0.log"]
+    for name in [*wanted, *(f"{name}{n}.{kind}" for n in range(5) for name, kind in [("", "png"), ("a/", "txt")])]:
+        (tmp_path / "run" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "run" / name).write_text("x")
+    with Job(tmp_path / "run", mirror) as job:
+        job.save(1)
+    assert set(manifest(mirror).files) == {*wanted, "a/0.txt"}

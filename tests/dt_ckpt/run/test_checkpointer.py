@@ -74,7 +74,7 @@ def test_only_its_own_files_are_pruned(tmp_path):
         shutil.copy(file(tmp_path, 5), path)
     torch.save({"step": 2}, file(tmp_path, 2))
     fill(tmp_path, 6, keep_last=1)
-    assert {*tmp_path.iterdir()} == {*strays, *(file(tmp_path, step) for step in (1, 2, 6)), tmp_path / ".dt-lock"}
+    assert {*tmp_path.iterdir()} == {*strays, *(file(tmp_path, step) for step in (1, 2, 6)), *tmp_path.glob(".dt-*")}
     assert Checkpointer(tmp_path, {}).best is None
     for step, message in [(1, "renamed"), (2, "no Checkpointer wrote it")]:
         with pytest.raises(ValueError, match=message):

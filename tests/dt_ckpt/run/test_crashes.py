@@ -68,8 +68,9 @@ def _check_then_crash(rank, root, sharded, case, count):
     if count:
         with state.checkpointer(root / str(count - 1)) as ckpt:
             found = ckpt.resume(), state.get()
-        assert {name for name in os.listdir(root / str(count - 1)) if name.startswith(".")} == {".dt-lock"}
         if rank == 0:
+            hidden = {name for name in os.listdir(root / str(count - 1)) if name.startswith(".")}
+            assert hidden == {".dt-identity", ".dt-lock", ".dt-run"}
             (root / f"{count - 1}.found").write_text(repr(found))
     ckpt = state.checkpointer(root / str(count), keep_last=2)
     for step in (1, 2):

@@ -115,7 +115,7 @@ def full_disk_on_the_way_out(job):
 def _fail_and_go_on(rank, folder, background, fail):
     job = Job(rank, folder, background)
     fail(job)
-    assert sorted(os.listdir(folder)) == [".dt-lock", "step-00000001.pt"]
+    assert sorted(os.listdir(folder)) == [".dt-identity", ".dt-lock", ".dt-run", "step-00000001.pt"]
     dist.barrier()
     job.save(2)
     job.ckpt.close()

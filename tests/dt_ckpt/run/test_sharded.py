@@ -62,7 +62,13 @@ def test_resumes_exactly(ranks, tmp_path, background):
     unbroken = ranks.run(size, _train, tmp_path / "a", 5, background)
     ranks.run(size, _train, tmp_path / "b", 3, background)
     assert ranks.run(size, _train, tmp_path / "b", 5, background) == unbroken
-    assert sorted(os.listdir(tmp_path / "b")) == [".dt-lock", "step-00000004", "step-00000005"]
+    assert sorted(os.listdir(tmp_path / "b")) == [
+        ".dt-identity",
+        ".dt-lock",
+        ".dt-run",
+        "step-00000004",
+        "step-00000005",
+    ]
     assert Checkpointer(tmp_path / "b", {}).best.step == 5
     sizes = [path.stat().st_size for path in (tmp_path / "b" / "step-00000005").glob("*.distcp")]
     assert len(sizes) == size
@@ -124,7 +130,7 @@ def _failures(rank, folder, background):
             ckpt.save(3)
             ckpt.wait()
         dist.barrier()  # rank 0 has then cleared up
-        assert sorted(os.listdir(folder)) == [".dt-lock", "step-00000001", "step-00000002"]
+        assert sorted(os.listdir(folder)) == [".dt-identity", ".dt-lock", ".dt-run", "step-00000001", "step-00000002"]
         dist.barrier()
         if rank == 0:
             os.truncate(max((folder / "step-00000002").glob("*.distcp")), 100)

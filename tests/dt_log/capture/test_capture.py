@@ -117,6 +117,7 @@ def test_forked_loader_workers(log):
 
 def test_captures_close_in_any_order(log):
     body = """
+        capture.__enter__()
         inner = dt_log.capture(sys.argv[1] + "/inner")
         print("both")
         capture.close()
@@ -127,6 +128,20 @@ def test_captures_close_in_any_order(log):
     assert run(command(log, body)) == "both\ninner\nneither\n"
     assert log.read_text() == "both\n"
     assert (log.parent / "inner" / "rank0.log").read_text() == "both\ninner\n"
+
+
+def test_each_run_of_a_sweep_has_its_own_log(log):
+    body = """
+        with dt_log.capture(sys.argv[1] + "/0"):
+            print("run 0")
+        print("between")
+        for number in (1, 2):
+            dt_log.capture(f"{sys.argv[1]}/{number}")
+            print("run", number)
+    """
+    assert run(command(log, body)) == "run 0\nbetween\nrun 1\nrun 2\n"
+    assert log.read_text() == "between\n"
+    assert [(log.parent / f"{n}/rank0.log").read_text() for n in range(3)] == ["run 0\n", "run 1\n", "run 2\n"]
 
 
 def test_a_full_disk_costs_one_warning(log):

@@ -144,13 +144,14 @@ def test_another_id_names_the_new_run(tmp_path, uri):
     assert [run["x"] for run in read_mlflow(uri)] == [series(range(1, 7)), series([1, 2]) + series([3, 4, 5], 100)]
 
 
-def test_a_fresh_start_that_logs_at_other_steps_is_a_new_run(tmp_path, uri):
-    log(tmp_path, uri, 0, 3)
-    with pytest.warns(UserWarning, match="new run"), dt_log.MlflowWriter(tmp_path, tracking_uri=uri) as writer:
-        writer.write(1, {"y": 5})
-        for _ in range(2):
-            writer.write(4, {"x": 9, "p<1": 1, "p>1": 2})
-    assert read_mlflow(uri)[1] == {"y": [(1, 5)], "x": [(4, 9)], "p_3c_1": [(4, 1)], "p_3e_1": [(4, 2)]}
+def test_an_evaluator_scores_in_any_order(tmp_path, uri):
+    for steps in ([200, 300], [100], [250, 400, 100]):
+        with dt_log.MlflowWriter(tmp_path, tracking_uri=uri) as writer:
+            for step in steps:
+                writer.write(step, {"p<1": step, "p>1": 2})
+    [run] = read_mlflow(uri)
+    assert run["p_3c_1"] == series([100, 200, 250, 300, 400])
+    assert len(run["p_3e_1"]) == 5
 
 
 def test_what_a_tracker_missed_while_it_was_down_is_sent_later(tmp_path, uri):
@@ -294,6 +295,20 @@ def test_two_runs_of_a_sweep_in_one_folder(tmp_path):
     python(source, tmp_path)
     runs = sorted((run["id"], run["x"]) for run in map(read_wandb, tmp_path.glob("wandb/offline-*/*.wandb")))
     assert runs == [("trial1", [(1, 1)]), ("trial2", [(2, 2)])]
+
+
+def test_a_sweep_in_one_process_whose_writers_are_never_closed(tmp_path):
+    source = """
+        import sys, dt_log
+
+        for number in (1, 2):
+            writer = dt_log.WandbWriter(f"{sys.argv[1]}/{number}")
+            for step in (5, number):
+                writer.write(step, {"x": number})
+    """
+    python(source, tmp_path)
+    runs = [read_wandb(path) for path in sorted(tmp_path.glob("*/wandb/offline-*/*.wandb"))]
+    assert [run["x"] for run in runs] == [[(5, 1), (1, 1)], [(5, 2), (2, 2)]]
 
 
 def test_mistaken_arguments_fail_at_once(tmp_path):

@@ -1,15 +1,15 @@
-import json
 import math
 import os
 import random
 import re
 import sys
+import time
 
 import pytest
 import torch
 
 from dt_log import JsonlWriter, TensorBoardWriter, Writer
-from dt_log._core.writers.tensorboard import as_picture
+from dt_log._core.writers.media import as_picture
 
 from ...metric_files import events, read_jsonl, read_tensorboard
 from ...programs import Program, python, script
@@ -34,7 +34,7 @@ def test_each_step_appears_once(tmp_path, kind, read):
     assert read(path)["x"][-2:] == [(11, 11), (12, 0)]
     with kind(path) as writer:
         writer.write(0, {"x": 7})
-    assert read(path)["x"] == [(0, 7)]
+    assert read(path)["x"] == [(0, 7), *((step, step) for step in range(1, 12)), (12, 0)]
     with pytest.raises(ValueError, match="closed"):
         writer.write(1, {"x": 1})
 
@@ -88,14 +88,14 @@ def test_with_no_start_step_only_what_is_logged_again_goes(tmp_path, kind, read,
     )
     assert read(path) == before
     assert "at step 6: 'x' was 6 and is now 6.5." in log([6, 7], 0.5)
-    assert read(path)["x"] == [*before["x"][:6], (6, 6.5), (7, 7.5)]
-    assert [step for step, _ in read(path)["perf/rate"]] == list(range(8))
+    assert read(path)["x"] == [*before["x"][:6], (6, 6.5), (7, 7.5), (8, 8), (9, 9)]
+    assert [step for step, _ in read(path)["perf/rate"]] == list(range(10))
     assert read(path)["by epoch"] == before["by epoch"]
     [line] = log([6, 7], 0.5 + 2**-16).splitlines()
     assert "up to rounding: 'x' differs by 2e-06 of its value at step 6" in line
 
 
-def test_events_that_were_written_with_no_log(tmp_path):
+def test_events_that_were_written_with_no_log(tmp_path, capsys):
     for steps in (range(6), range(3, 8)):
         with TensorBoardWriter(tmp_path) as writer:
             writer.text(0, "config", "the same at each start")
@@ -103,6 +103,7 @@ def test_events_that_were_written_with_no_log(tmp_path):
                 writer.write(step, {"x": step / 3})
         (tmp_path / "tensorboard-points.jsonl").unlink()
     assert [step for step, _ in read_tensorboard(tmp_path)["x"]] == list(range(8))
+    assert "match the earlier run's exactly" in capsys.readouterr().err  # although events hold only float32
 
 
 ENDINGS = {
@@ -258,26 +259,87 @@ def test_a_power_cut_leaves_no_gap_in_the_jsonl(tmp_path, monkeypatch):
     assert tmp_path.stat().st_ino in synced
 
 
-def test_a_long_jsonl_is_reopened_by_its_index_whatever_the_order_of_its_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("dt_log._core.writers.index._BYTES_BETWEEN_MARKS", 60)
+class InADict(Writer):
+    stored = None
+
+    def open(self):
+        self.drop(self.first_replayed, list(self.stored))
+        return {name: max(series) for name, series in self.stored.items() if series}
+
+    def record(self, step, values):
+        for name, value in values.items():
+            assert step > max(self.stored.setdefault(name, {}), default=-1)
+            self.stored[name][step] = value
+
+    def drop(self, step, names):
+        for name in names:
+            self.stored[name] = {at: value for at, value in self.stored[name].items() if at < step}
+        return True
+
+
+def read_dict(path):
+    return {name: list(series.items()) for name, series in InADict.stored.items()}
+
+
+@pytest.mark.parametrize(("kind", "read"), [*KINDS.args[1], (InADict, read_dict)])
+def test_a_writer_is_a_map_whatever_the_order_of_the_steps(tmp_path, monkeypatch, kind, read):
+    monkeypatch.setattr("dt_log._core.writers.point_log._CHUNK_BYTES", 200)
+    monkeypatch.setattr("dt_log._core.writers.view._MOST_RECORDED_AGAIN", 20)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    path, rng, expected, start = tmp_path / "m", random.Random(0), [], 0
-    for _ in range(80):
-        expected = [point for point in expected if point[0] <= start and start]
-        with JsonlWriter(path, start_step=start) as writer:
-            for step in range(start + 1, start + rng.randrange(2, 30)):
-                expected.append((max(step - rng.choice([0, 0, 0, 9]), start + 1), rng.random()))
-                writer.write(expected[-1][0], {"x": expected[-1][1]})
-        assert read_jsonl(path)["x"] == expected
-        start = max(0, step - rng.randrange(20))
-        if rng.random() < 0.1:  # an edit by hand
-            path.write_text(f'{{"step": {step + 50}, "x": 0}}\n{path.read_text()}')
-    parsed = []
-    JsonlWriter(path, start_step=start).close()
-    loads = json.loads
-    monkeypatch.setattr(json, "loads", lambda line: parsed.append(line) or loads(line))
-    JsonlWriter(path, start_step=start).close()
-    assert len(set(parsed)) < 30 < len(expected)
+    monkeypatch.setattr(InADict, "stored", {})
+    clock, starts = time.time, 0
+    monkeypatch.setattr(time, "time", lambda: clock() + 2 * starts)  # or each start waits for a later event file name
+    path, rng, expected = tmp_path / "m", random.Random(0), {}
+    while (starts := starts + 1) < 25:
+        start = rng.choice([None, None, rng.randrange(60)])
+        if start is not None:
+            expected = {key: value for key, value in expected.items() if key[1] <= start and start}
+        with kind(path, start_step=start) as writer:
+            step = rng.randrange(60) if start is None else start
+            for _ in range(rng.randrange(20)):
+                step = max(step + rng.choice([1, 1, 1, 3, 0, -9]), (start or 0) + 1)
+                values = {name: rng.randrange(3) for name in rng.sample("abc", rng.randint(1, 3))}
+                writer.write(step, values)
+                expected |= {(name, step): value for name, value in values.items()}
+        found = [((name, step), value) for name, series in read(path).items() for step, value in series]
+        assert sorted(found) == sorted(expected.items())
+
+
+@KINDS
+def test_an_evaluator_scores_in_any_order_and_again(tmp_path, kind, read):
+    for scores in ({200: 2, 300: 3}, {100: 1}, {200: 5}):
+        with kind(tmp_path / "m") as writer:
+            for step, score in scores.items():
+                writer.write(step, {"acc": score})
+            series = sorted(read(tmp_path / "m")["acc"])  # nothing waits for close()
+    assert series == [(100, 1), (200, 5), (300, 3)]
+
+
+def test_a_kill_while_a_line_is_replaced_loses_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr("dt_log._core.writers.point_log._CHUNK_BYTES", 50)
+
+    def write_half_and_die(path):
+        os.truncate(path, path.stat().st_size - 30)
+        raise KeyboardInterrupt
+
+    with JsonlWriter(path := tmp_path / "m") as writer, monkeypatch.context() as patched:
+        for step in range(20):
+            writer.write(step, {"x": step})
+        patched.setattr("dt_log._core.writers.lines._finish_replacing", write_half_and_die)
+        with pytest.raises(KeyboardInterrupt):
+            writer.write(15, {"x": 0.5})
+    JsonlWriter(path).close()
+    assert read_jsonl(path)["x"] == [(step, 0.5 if step == 15 else step) for step in range(20)]
+
+
+def test_a_restart_reads_no_event_unless_the_files_are_out_of_step(tmp_path, monkeypatch):
+    with TensorBoardWriter(tmp_path) as writer:
+        for step in range(5):
+            writer.write(step, {"x": step})
+    monkeypatch.setattr("dt_log._core.writers.event_files._records", lambda path: pytest.fail("read"))
+    with TensorBoardWriter(tmp_path, start_step=2) as writer:
+        writer.write(3, {"x": 7})
+    assert read_tensorboard(tmp_path)["x"] == [(0, 0), (1, 1), (2, 2), (3, 7)]
 
 
 def test_steps_that_another_tool_has_saved_as_floats(tmp_path):

@@ -22,7 +22,8 @@ from . import finding, restoring, saving
 from .background import Background, sync_for_a_thread
 from .config import Config
 from .folder import RunFolder
-from .listeners import probe_of_the_check, tell_the_writers
+from .listeners import probe_of_the_check
+from .records import read_identity
 from .retention import Retention
 from .run import Run
 from .snapshot import Snapshots
@@ -135,7 +136,7 @@ class Checkpointer:
 
         Args:
             step: After a rollback, the later checkpoints are set aside at the next save. With 0, a new process starts
-                the run again.
+                the run again. A ``read_only`` job gets the next newer one if a live job has pruned this one.
             allow_changed: Keys of ``config`` that may differ from the stored ones.
             allow_missing: Names that the checkpoint may lack, such as ``"ema"`` or ``"nets.critic"``, or may hold only
                 for another world size. They then keep their fresh value.
@@ -159,7 +160,7 @@ class Checkpointer:
             is_read_only=self._read_only,
         )
         sync, run = self._new_sync("resume"), self._run
-        is_writer = sync.index == 0 and not self._read_only
+        is_writer, is_first_resume = sync.index == 0 and not self._read_only, run.history is None
 
         # 1. Finish what is under way, record what the program has built, and lock the folder.
         with sync.all_or_none(), sync.at_work():
@@ -171,6 +172,8 @@ class Checkpointer:
                 require("A state that holds DTensors", "_sharded")
             if is_writer:
                 run.folder.claim()
+            elif sync.index == 0:
+                run.folder.identity = read_identity(run.folder.path)
             if not run.folder.can_rename_folders and self._tracked.collect().is_sharded:
                 raise OSError(f"A sharded save renames a folder, which {run.folder.path} cannot do. {NO_RENAMES}.")
 
@@ -199,11 +202,17 @@ class Checkpointer:
                     rng.restore(restore.rng, self._tracked.program.devices())  # last, since loading an object may draw
 
         if is_writer:
-            tell_the_writers(run.folder.path, run.continue_from(loaded and loaded.checkpoint))
+            run.continue_from(loaded and loaded.checkpoint)
         if loaded is not None and sync.index == 0:
             _report(restore, loaded.checkpoint, run)
-        elif is_writer and run.history is not None and run.history.last.is_rollback:
-            say("resume(0) starts the run again. Its checkpoints move to set-aside/ at the next save.")
+        if is_writer and step is not None and run.history is not None and run.history.last.is_rollback:
+            if loaded is None:
+                say("resume(0) starts the run again. Its checkpoints move to set-aside/ at the next save.")
+            elif is_first_resume:
+                say(
+                    f"resume({step}) rolls the run back at every start. To do that once, call resume() with no step, "
+                    f"and run: {run.rollback_command(step)}"
+                )
         if self._probe is not None:
             self._probe.resumed(restore.step, self._tracked.entries())
         return restore.step
@@ -269,9 +278,7 @@ class Checkpointer:
         try:
             self._wait(is_closing=True)
         finally:
-            if not self._read_only:
-                tell_the_writers(self._run.folder.path, None)
-            self._run.folder.release()
+            self._run.close()
             self._tracked.watcher.stop()
             if self._snapshots is not None:
                 self._snapshots = Snapshots()

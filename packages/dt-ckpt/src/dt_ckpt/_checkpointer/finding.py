@@ -13,7 +13,7 @@ from .._core.checkpoint import Checkpoint
 from .._core.errors import CorruptCheckpointError, truncated_list, warn_user
 from .._core.optional import require
 from .._torch_files.file_kinds import file_kind
-from .._torch_files.run_format.format import NAME, fingerprint
+from .._torch_files.run_format.format import NAME, fingerprint, live_job_in
 from .._torch_files.single_file import load_file
 from .._torch_files.unread import NOTHING_UNREAD, Unread, load_deferring
 from . import transfer
@@ -99,6 +99,8 @@ def _agree_on_a_choice(
                 run.mirroring.reconcile(damaged, read_only=read_only)
                 run.mirroring.fetch_if_newer(step, damaged, read_only=read_only)
             choice = _choose(run.folder, step, damaged, sync)
+            if choice is None and step is not None and read_only and not damaged and live_job_in(run.folder.path):
+                choice = _next_after_a_pruned_step(run.folder, step, sync)
             if choice is None:
                 _raise_unless_new_run(run, step, damaged, read_only)
         views.sent = _FolderView(choice, sync.index > 0 and step != 0 and bool(run.folder.checkpoints()))
@@ -124,6 +126,14 @@ def _choose(folder: RunFolder, step: int | None, damaged: dict[str, str], sync: 
         with contextlib.suppress(FileNotFoundError):  # reading it will tell
             return _Choice(newest_step, path.name, fingerprint(path), path.stat().st_size)
     return _Choice(newest_step, path.name, None, 0)
+
+
+def _next_after_a_pruned_step(folder: RunFolder, step: int, sync: Sync) -> _Choice | None:
+    for later in folder.checkpoints():
+        if later.step > step and (choice := _choose(folder, later.step, {}, sync)):
+            warn_user(f"The live run in {folder.path} has no step {step} now, so resume() returns step {later.step}.")
+            return choice
+    return None
 
 
 def _set_aside(folder: RunFolder, damaged: dict[str, str], resumed_step: int, read_only: bool) -> None:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from .._torch_files.run_format.format import (
     private_part,
 )
 from .._torch_files.run_format.history import History
+from .records import IDENTITY, Identity, read_identity, tell_the_writers, unless_the_disk_is_full, write_identity
 from .retention import Retention, Summary
 
 SET_ASIDE = "set-aside"
@@ -75,6 +76,7 @@ class RunFolder:
         self._listed: dict[str, Checkpoint] = {}  # by name; to make their paths is most of a listing's time
         self._last_commit: tuple[Checkpoint, _FileVersion] | None = None  # with the folder's version after it
         self.can_rename_folders = True
+        self.identity: Identity | None = None  # as of the last claim or `read_identity`
 
     def checkpoints(self) -> list[Checkpoint]:
         """List the checkpoints by rising step."""
@@ -99,16 +101,17 @@ class RunFolder:
         paths = [self.path / name_for(step, sharded) for sharded in (False, True)]
         return [Checkpoint(step, path) for path in paths if os.path.lexists(path) and _may_be_ours(path)]
 
-    def claim(self) -> None:
-        """Lock the folder, and clear up after a writer that was killed."""
+    def claim(self, advice: str = "Stop it, use another folder, or pass read_only=True to only read.") -> None:
+        """Lock the folder, clear up after a writer that was killed, and see whose checkpoints it holds."""
         if self._claim is not None:
             return
         make_folder(self.path)
+        self.mark_if_unused(None)
         with contextlib.ExitStack() as claim:
-            advice = "Stop it, use another folder, or pass read_only=True to only read."
             claim.enter_context(lock.hold(self.path / LOCK, doing=f"writing checkpoints to {self.path}", advice=advice))
             self._recover()
             self._try_renames()
+            self._fork_if_copied()
             self._claim = claim.pop_all()
 
     def _try_renames(self) -> None:
@@ -134,7 +137,9 @@ class RunFolder:
                     delete(path)
 
     def _recover(self) -> None:
-        """Undo or finish a ``commit`` that was interrupted, and delete what never got that far."""
+        """Undo or finish a ``commit`` or a ``roll_back`` that was interrupted, and delete what never got that far."""
+        self.identity = read_identity(self.path)
+        self._finish_rollback()
         steps = {checkpoint.step for checkpoint in self.checkpoints()}
         for name in os.listdir(self.path):
             replaced = _REPLACED.fullmatch(name)
@@ -142,6 +147,67 @@ class RunFolder:
                 os.rename(self.path / name, self.path / replaced["name"])
             elif replaced or _TEMPORARY.fullmatch(name):
                 delete(self.path / name)
+
+    def mark_if_unused(self, history: History | None) -> None:
+        """Give an identity to a folder that no job has locked. Only a folder of an earlier release then has none."""
+        if not (self.path / LOCK).exists() and (history or not (self.path / IDENTITY).exists()):
+            self._store(Identity(history.run_id if history else None, history=history))
+
+    def _store(self, identity: Identity) -> None:
+        identity = identity._replace(folder=str(self.path))
+        if identity != self.identity or not (self.path / IDENTITY).exists():
+            with unless_the_disk_is_full():
+                write_identity(self.path, identity)
+        self.identity = identity
+
+    def note_run(self, run_id: str) -> None:
+        """Record whose checkpoints the folder is to hold."""
+        self._store((self.identity or Identity())._replace(run_id=run_id))
+
+    def adopt(self, history: History) -> None:
+        """Record that the run has this history, which a rollback or a fork may have given to its newest checkpoint."""
+        self._store(Identity(history.run_id, history=history))
+
+    @contextlib.contextmanager
+    def assuming(self, history: History) -> Iterator[None]:
+        """A block in which the checkpoints are read as if the folder had adopted this history."""
+        identity, self.identity = self.identity, Identity(history.run_id, history=history)
+        try:
+            yield
+        finally:
+            self.identity = identity
+
+    def newest_history(self) -> History | None:
+        """That of the newest checkpoint that can be read."""
+        stored = next(filter(None, map(self.read, reversed(self.checkpoints()))), None)
+        return stored.history if stored else None
+
+    def _fork_if_copied(self) -> None:
+        """A copy of a checkpoint, or of a whole folder that is still there, must not pass for the original run."""
+        identity, newest = self.identity, self.newest_history()
+        if identity is None or newest is None:
+            return
+        original = read_identity(was := Path(identity.folder))
+        is_a_copy = original is not None and original.run_id == identity.run_id and not was.samefile(self.path)
+        if is_a_copy or newest.run_id != identity.run_id:
+            self.adopt(newest.forked())
+
+    def roll_back(self, history: History) -> None:
+        """Set aside the checkpoints after this history's. The record is the commit, and ``_recover`` does the rest."""
+        later = tuple(path.name for step, path in self.checkpoints() if step > history.last.last_step)
+        self.identity = Identity(history.run_id, str(self.path), history, later)
+        write_identity(self.path, self.identity)
+        tell_the_writers(self.path, history, history.last.last_step)
+        self._finish_rollback()
+
+    def _finish_rollback(self) -> None:
+        if self.identity is not None and self.identity.to_set_aside:
+            for name in self.identity.to_set_aside:
+                with contextlib.suppress(FileNotFoundError):
+                    self.set_aside(self.path / name, "superseded")
+            sync_folder(self.path)
+            self.identity = self.identity._replace(to_set_aside=())
+            write_identity(self.path, self.identity)
 
     def release(self) -> None:
         """Unlock the folder."""
@@ -207,6 +273,8 @@ class RunFolder:
                 self._summaries[checkpoint] = version, stored
         except Exception:
             return None
+        if stored is not None and self.identity is not None and self.identity.history is not None:
+            return stored._replace(history=self.identity.history.applied_to(stored.history))
         return stored
 
     def summary(self, checkpoint: Checkpoint) -> Summary | None:

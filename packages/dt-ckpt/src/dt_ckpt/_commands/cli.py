@@ -18,13 +18,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._core.checkpoint import Checkpoint, size_on_disk
-from .._core.errors import CorruptCheckpointError
+from .._core.errors import CorruptCheckpointError, truncated_list
 from .._core.foreign import ForeignFormatError
-from .._core.lock import read_holder, try_lock
 from .._core.lookup import latest, list_checkpoints
 from .._core.optional import require
 from .._core.paths import local_path
-from .._torch_files.run_format.format import LOCK, checksum_file, is_url, may_be_in_a_mirror, outline, private_part
+from .._torch_files.run_format.format import (
+    LOCK,
+    checksum_file,
+    is_url,
+    live_job_in,
+    may_be_in_a_mirror,
+    outline,
+    private_part,
+)
 from .._torch_files.verify import is_model_folder, verify
 
 # Commands import torch and requests only if they need them, so that `ls` and `verify` start at once.
@@ -101,19 +108,11 @@ def _listed_in_mirror(address: str) -> list[_Listed]:
     return [_Listed(each.step, f"{mirror.name}/{each.name}", each.size, each.time, each.metric) for each in entries]
 
 
-def _holder(path: Path) -> str | None:
-    """Name the live process that holds the lock, as in ``pid 123 on gpu-7``. A free lock is taken for an instant."""
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        if try_lock(file.fileno(), shared=True) is False:
-            return read_holder(file.fileno())
-    return None
-
-
 def _ls(args: argparse.Namespace) -> _Result:
     is_mirror = may_be_in_a_mirror(args.folder)
     listed = _listed_in_mirror(args.folder) if is_mirror else list(_listed_in_folder(args.folder, args.pattern))
     rows, lines = [], []
-    held_by = _holder(Path(args.folder, LOCK))
+    held_by = live_job_in(Path(args.folder))
     for step, path, size, modified, metric in listed:
         age = max(0, round(time.time() - modified))
         row = {"step": step, "path": path, "bytes": size, "metric": metric, "age_seconds": age, "held_by": held_by}
@@ -227,6 +226,28 @@ def _check(args: argparse.Namespace) -> _Result:
     return _Result(report.as_json(findings), report.as_lines(findings), 0 if findings.outcome == "exact" else 1)
 
 
+def _rollback(args: argparse.Namespace) -> _Result:
+    require("This command", "_history")
+    from .._history.changing import roll_back
+
+    done = roll_back(args.folder, args.step, args.mirror)
+    lines = [f"The run continues from step {done.step} at its next start."]
+    if done.set_aside:
+        lines.append(f"These steps have been set aside: {truncated_list(done.set_aside)}.")
+    if done.mirror:
+        lines.append(f"The mirror {done.mirror} has been rolled back too.")
+    return _Result(done._asdict(), lines)
+
+
+def _fork(args: argparse.Namespace) -> _Result:
+    require("This command", "_history")
+    from .._history.changing import fork
+
+    done = fork(args.folder, args.new, args.step)
+    line = f"{done.path} is a new run that continues from step {done.step}. If it is to have a mirror, give it its own."
+    return _Result(done._asdict(), [line])
+
+
 def _export(args: argparse.Namespace) -> _Result:
     from .inspection import export
 
@@ -303,6 +324,16 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("second", type=_path_or_url)
     command.add_argument("--trust", action="store_true", help=trust_help)
     command.add_argument("--entry", action="append", default=[], help=entry_help)
+
+    command = add_command("rollback", _rollback, "have a stopped run continue from an earlier step; nothing is deleted")
+    command.add_argument("folder", type=_path_or_url, help="the run's folder, or its mirror")
+    command.add_argument("--step", type=int, required=True)
+    command.add_argument("--mirror", type=_path_or_url, help="the default is the one that the folder has last used")
+
+    command = add_command("fork", _fork, "make a new run with one checkpoint of another, and its metrics up to there")
+    command.add_argument("folder", type=_path_or_url, help="the run's folder, or its mirror")
+    command.add_argument("new", type=_path, help="the new run's folder")
+    command.add_argument("--step", type=int, required=True)
 
     command = add_command("check", _check, "run a script unbroken and resumed, and name the state that it forgot")
     command.add_argument("words", nargs="+", metavar="command", help="after --, with {out} for the run's folder")

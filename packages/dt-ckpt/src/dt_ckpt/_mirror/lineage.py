@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from .._checkpointer.folder import RunFolder
+from .._checkpointer.versions import check_version
 from .._core.atomic import atomic_file
 from .._torch_files.run_format.history import History
 from .protocol import Manifest, Mirror
-from .versions import check_version
 
 _RECORD = ".dt-mirror"
 
@@ -28,6 +29,14 @@ def write_record(folder: RunFolder, record: ClaimRecord) -> None:
     """Replace the folder's record, durably."""
     with atomic_file(folder.path / _RECORD) as file:
         file.write(json.dumps({"version": 1, **record._asdict()}).encode())
+
+
+def recorded_mirror(folder: Path) -> str | None:
+    """The address of the mirror that the folder has last used."""
+    try:
+        return json.loads((folder / _RECORD).read_bytes()).get("mirror") or None
+    except (FileNotFoundError, ValueError):
+        return None
 
 
 def last_claim(folder: RunFolder, mirror: Mirror, manifest: Manifest) -> int | None:

@@ -33,6 +33,7 @@ class Mirroring:
     """``damaged`` arguments map names to what is wrong. A mirror's checkpoint has its full address as its name.
 
     Attributes:
+        name: The mirror's address.
         id: A checksum of the mirror's address.
         newest: The history of its newest checkpoint, as of ``reconcile``.
     """
@@ -45,6 +46,7 @@ class Mirroring:
         if not os.fspath(location) or is_inside:
             raise ValueError(f"mirror must be None or a place outside {folder.path}, got {os.fspath(location)!r}.")
         self.id = f"{zlib.crc32(os.fsencode(self._mirror.name)):08x}"
+        self.name = self._mirror.name
         self.newest: History | None = None
         self._folder = folder
         self._retention = retention
@@ -82,9 +84,10 @@ class Mirroring:
         self._was_emptied |= self.newest is not None and not histories
         if self.newest is None or not histories:
             self._ahead = next(reversed(histories.values()), None)
+            self._adopt(read_only)
             return
         own, theirs = histories[max(histories)], self.newest
-        if UNKNOWN_LEG in (own.last.id, theirs.last.id):
+        if own.run_id == theirs.run_id and UNKNOWN_LEG in (own.last.id, theirs.last.id):
             verdict = lineage.compare_without_history(list(map(_checksum, histories)), manifest, claim)
         else:
             verdict = lineage.compare(own, theirs, self.id)
@@ -95,8 +98,8 @@ class Mirroring:
             problem = "different runs" if verdict == "different runs" else lineage.describe_fork(own, theirs)
             raise ValueError(
                 f"{self._folder.path} (at step {own.last.last_step}) and its mirror {self._mirror.name} (at step "
-                f"{theirs.last.last_step}) hold {problem}. Nothing has been changed. To continue the folder's, give it "
-                "a new mirror. To continue the mirror's, move the folder away."
+                f"{theirs.last.last_step}) hold {problem}. Nothing has been changed. A fork or a copy is a run of its "
+                "own. To continue the folder's, give it a new mirror. To continue the mirror's, move the folder away."
             )
         has_only_downloads = verdict == "mirror" and not (self._folder.path / LOCK).exists()  # an evaluator's own
         listed = {entry.step: entry.checksum for entry in manifest.checkpoints}
@@ -110,6 +113,15 @@ class Mirroring:
                 damaged[checkpoint.path.name] = problem
             elif not is_shared:
                 warn_user(f"{problem} It is now {self._folder.set_aside(checkpoint.path, 'superseded')}.")
+        self._adopt(read_only)
+
+    def _adopt(self, read_only: bool) -> None:
+        """The mirror's history counts. It may hold a rollback or a fork of which its checkpoints say nothing."""
+        if self.newest is not None and read_only:
+            make_folder(self._folder.path)
+            self._folder.mark_if_unused(self.newest)
+        elif self.newest is not None:
+            self._folder.adopt(self.newest)
 
     def fetch_if_newer(self, step: int | None, damaged: dict[str, str], *, read_only: bool) -> None:
         """Bring the newest checkpoint, or that for ``step``, into the folder, unless that has one as new."""
@@ -166,10 +178,14 @@ class Mirroring:
         }
         surplus = self._retention.surplus(summaries, summaries.get)
         for found in sorted(own.values(), reverse=True):
-            if found.step not in surplus and (
-                found.step not in theirs or theirs[found.step].checksum != _checksum(found)
-            ):
+            if found.step not in surplus and not self._has(theirs.get(found.step), found):
                 self.offer(found, sync)
+
+    def _has(self, entry: Entry | None, checkpoint: Checkpoint) -> bool:
+        """Whether the entry is this checkpoint, and the mirror knows of any rollback to it."""
+        stored = self._folder.read(checkpoint)
+        is_known = stored is None or self.newest is None or self.newest.includes(stored.history.last)
+        return entry is not None and entry.checksum == _checksum(checkpoint) and is_known
 
     def fetch_best(self, step: int) -> None:
         """Bring the best checkpoint up to that step into the folder, for ``Checkpointer.best``."""
@@ -180,6 +196,11 @@ class Mirroring:
                 self._fetch(theirs[best[0]], {})
             except CorruptCheckpointError as error:
                 warn_user(f"{error} It was the best one.")
+
+    def fetch_small_files(self) -> None:
+        """Bring those into the folder that it lacks."""
+        with self._reaching_it():
+            small_files.restore(self._folder, self._mirror.newest().files, self._mirror, replace=False)
 
     def _restore_small_files(self, manifest: Manifest) -> None:
         claim = lineage.last_claim(self._folder, self._mirror, manifest)

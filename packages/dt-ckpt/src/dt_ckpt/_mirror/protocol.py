@@ -29,7 +29,7 @@ from .._torch_files.run_format.format import MANIFESTS, NAME, fingerprint
 from .._torch_files.run_format.history import UNKNOWN_LEG, History, Leg
 from .stores import Store
 
-VERSION = 2
+VERSION = 3
 _DATA = "data"
 _MANIFEST_NAME = re.compile(r"(?P<number>[0-9]{8,})\.json")  # 00000017.json
 _DATA_NAME = re.compile(  # job7-1f2e3d4c-step-00000500.pt
@@ -79,6 +79,7 @@ class StoredFile(NamedTuple):
 
     modified_ns: int
     pieces: list[Piece]
+    mode: int | None = None  # its permissions, from version 3 on
 
 
 class Manifest(NamedTuple):
@@ -132,8 +133,8 @@ def _decode(data: bytes) -> Manifest | None:
     if (version := content.pop("version")) not in range(1, VERSION + 1):
         raise ValueError(f"The mirror has format version {version}, and this dt-ckpt reads up to {VERSION}. Upgrade.")
     content["files"] = {
-        name: StoredFile(modified_ns, [Piece(*fields) for fields in pieces])
-        for name, (modified_ns, pieces) in content.get("files", {}).items()
+        name: StoredFile(modified_ns, [Piece(*fields) for fields in pieces], *mode)
+        for name, (modified_ns, pieces, *mode) in content.get("files", {}).items()
     }
     lists = {name: [Entry(**fields) for fields in content[name]] for name in ("checkpoints", "set_aside")}
     return Manifest(**content | lists)

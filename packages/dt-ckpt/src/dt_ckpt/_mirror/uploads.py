@@ -128,7 +128,10 @@ class Uploads:
             step, path = upload.checkpoint
             if (checksum := fingerprint(path)) is None:
                 raise CorruptCheckpointError(f"{path} is damaged")
-            stored_as = self._mirror.upload(path, manifest)
+            same = (
+                entry.stored_as for entry in manifest.checkpoints if (entry.step, entry.checksum) == (step, checksum)
+            )
+            stored_as = next(same, None) or self._mirror.upload(path, manifest)  # a rollback changes only its history
             if fingerprint(path) != checksum:  # the step has been saved again meanwhile
                 return
             summary, history = upload.stored

@@ -39,11 +39,16 @@ def capture(directory: str | os.PathLike[str]) -> Switch:
 
     That includes C libraries, child processes, tracebacks and the last line before a segfault or ``kill -9``. Where
     descriptors cannot be captured (Windows, notebooks) it warns and returns a ``Tee``.
+
+    Unless it is in a ``with`` block, a capture of another folder takes its place, as for the next run of a sweep.
     """
     path = Path(local_path(directory)) / f"rank{_rank.rank()}.log"
     real_path = os.path.realpath(path)
     if real_path in _running:
         return _Again(_running[real_path])
+    replaced = _open[-1] if _open and not _open[-1].is_in_block else None
+    if replaced is not None:
+        replaced.close()
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a+b", buffering=0) as log:
         if log.seek(0, os.SEEK_END):
@@ -51,7 +56,7 @@ def capture(directory: str | os.PathLike[str]) -> Switch:
                 log.write(restart_banner())
         running: Switch
         try:
-            running = _Capture(str(path), log.fileno())
+            running = _Capture(str(path), log.fileno(), replaced.directory if replaced else None)
         except OSError as error:
             warnings.warn(f"capture: {error}, so only Python's own output reaches {path}.", stacklevel=2)
             running = Tee(path)
@@ -138,8 +143,10 @@ def _redirect(channels: list[_Channel], undo: contextlib.ExitStack) -> None:
 
 
 class _Capture(Switch):
-    def __init__(self, name: str, log: int) -> None:
+    def __init__(self, name: str, log: int, replaced: str | None) -> None:
         super().__init__()
+        self.directory, self.is_in_block = os.path.dirname(os.path.abspath(name)), False
+        self._replaced = replaced  # the folder whose capture continues after this one's block
         _check_descriptors()
         _flush()
         self._pid = os.getpid()
@@ -180,11 +187,17 @@ class _Capture(Switch):
                 self._control.sendall(request)
                 self._control.recv(1)
 
+    def __enter__(self) -> _Capture:
+        self.is_in_block = True
+        return self
+
     def __exit__(self, kind: object = None, error: object = None, *rest: object) -> None:
         self.close()
         if text := format_traceback(error):
             with contextlib.suppress(OSError), open(self._path, "ab") as log:
                 log.write(text)
+        if self._replaced is not None:
+            capture(self._replaced)
 
     def close(self) -> None:
         if self._closed:

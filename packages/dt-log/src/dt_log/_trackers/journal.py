@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from .._core.versions import check_version
 from .._core.writers import lines
-from .._core.writers.point_log import Point, PointLog, Row, as_line
+from .._core.writers.point_log import PointLog, as_line
+from .._core.writers.points import Point
 
 
 class Identity(NamedTuple):
@@ -31,31 +32,19 @@ class Identity(NamedTuple):
 
 
 class Journal(PointLog):
-    """It only grows. Its attributes are those of the last ``refresh``."""
+    """It only grows."""
 
-    identity: Identity
-    last_start: int
-    last_steps: dict[str, int]  # by name
-
-    def refresh(self) -> None:
-        """Read all of it."""
-        super().refresh()
-        rows = (line.row for line in self._read(self._index.mark_before(-1)) if line.row is not None)
-        header = next(rows, {})
+    @property
+    def identity(self) -> Identity:
+        """From its first line."""
+        header = self.notes[0] if self.notes else {}
         check_version(str(self.path), header, version=1, package="dt-log")
-        self.identity = Identity(header["id"], header.get("given_id"), header.get("branch"))
-        self.last_start, self.last_steps = 0, {}
-        for row in rows:
-            self._count(row)
+        return Identity(header["id"], header.get("given_id"), header.get("branch"))
 
-    def _count(self, row: Row) -> None:
-        self.last_start = row.get("start", self.last_start)
-        self.last_steps |= dict.fromkeys(row.get("values", ()), row.get("step", 0))
-
-    def append_row(self, row: Row) -> None:
-        """Add a start or a point."""
-        super().append_row(row)
-        self._count(row)
+    @property
+    def last_start(self) -> int:
+        """The step at which the latest job began."""
+        return int(self.notes[-1].get("start", 0))
 
     def switch_to(self, identity: Identity, past: Iterable[Point]) -> bool:
         """Become the journal that was put away under this id, or else a new one with that past. True if it is new."""
@@ -67,7 +56,7 @@ class Journal(PointLog):
             with open(self.path, "rb") as file:
                 lines.replace(self.path.with_suffix(f".{_file_name(self.identity)}.jsonl"), file)
         os.replace(wanted, self.path)
-        self.refresh()
+        self.load()
         return is_new
 
 

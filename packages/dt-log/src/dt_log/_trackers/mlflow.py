@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from .._core.console.printing import is_main_rank
 from .._core.writers.endings import Status
-from .._core.writers.point_log import Point
+from .._core.writers.points import Point
+from .sender import Held
 from .tracked import TrackerWriter
 
 _ID_TAG = "dt.id"  # MLflow picks its runs' ids itself, and a kill could come before one is noted down
@@ -89,7 +90,7 @@ class _Run:
         self._settings = settings
         self._own_id = own_id
 
-    def connect(self) -> dict[str, int]:
+    def connect(self) -> Held:
         from mlflow import MlflowClient
 
         settings = self._settings
@@ -103,10 +104,10 @@ class _Run:
             tags = settings.tags | {_ID_TAG: self._own_id}
             run = client.create_run(self._experiment_id(), tags=tags, run_name=settings.run_name)
         self._run_id = run.info.run_id
-        return {
-            name: max(metric.step for metric in client.get_metric_history(self._run_id, name))
-            for name in run.data.metrics
+        steps = {
+            name: {each.step for each in client.get_metric_history(self._run_id, name)} for name in run.data.metrics
         }
+        return Held({name: max(steps[name]) for name in steps}, steps)
 
     def _experiment_id(self) -> str:
         if self._settings.experiment_id and not self._settings.experiment:

@@ -6,22 +6,30 @@ import contextlib
 import sys
 import threading
 import warnings
-from typing import BinaryIO, Protocol
+from collections.abc import Container, Mapping
+from typing import BinaryIO, NamedTuple, Protocol
 
 from .._core.writers import writer
 from .._core.writers.endings import Status
-from .._core.writers.point_log import Point
+from .._core.writers.points import Point
 from .journal import Journal, as_point
 
 _BATCH_LINES = 500
 _CLOSE_SECONDS = 30  # without any progress
 
 
+class Held(NamedTuple):
+    """The points that a tracker's run has, by name."""
+
+    last_steps: dict[str, int]
+    late_steps: Mapping[str, Container[int]]  # at least those that have come after a higher one
+
+
 class Tracker(Protocol):
     """One run of a tracker. Its methods may block and raise."""
 
-    def connect(self) -> dict[str, int]:
-        """Find or create the run. Returns the last step that it has of each name."""
+    def connect(self) -> Held:
+        """Find or create the run."""
 
     def name_for(self, name: str) -> str:
         """A metric's name there."""
@@ -81,14 +89,15 @@ class Sender:
                     self._is_closing.wait(writer.RETRY_SECONDS)
 
     def _send_until_closed(self, file: BinaryIO) -> None:
-        last_steps = self._tracker.connect()
+        held = self._tracker.connect()
+        highest: dict[str, int] = {}  # by name, in the part of the journal that has been read
         self.has_tried.set()
         file.seek(0)
         while True:
             self._has_news.clear()
             is_closing = self._is_closing.is_set()
             while file.tell() < self._size:
-                if points := self._next_batch(file, last_steps):
+                if points := self._next_batch(file, held, highest):
                     self._tracker.send(points)
                     self._batches_sent += 1
             if is_closing:
@@ -97,12 +106,17 @@ class Sender:
         self._tracker.finish(self._status)
         self._is_finished = True
 
-    def _next_batch(self, file: BinaryIO, last_steps: dict[str, int]) -> list[Point]:
+    def _next_batch(self, file: BinaryIO, held: Held, highest: dict[str, int]) -> list[Point]:
         points: list[Point] = []
         while len(points) < _BATCH_LINES and file.tell() < self._size:
             if point := as_point(file.readline()):
-                values = {self._tracker.name_for(name): value for name, value in point.values.items()}
-                values = {name: value for name, value in values.items() if point.step > last_steps.get(name, -1)}
+                values = {}
+                for own_name, value in point.values.items():
+                    name = self._tracker.name_for(own_name)
+                    highest[name] = max(point.step, highest.get(name, point.step))
+                    is_late = point.step < highest[name] and point.step not in held.late_steps.get(name, ())
+                    if is_late or point.step > held.last_steps.get(name, -1):
+                        values[name] = value
                 if values:
                     points.append(point._replace(values=values))
         return points

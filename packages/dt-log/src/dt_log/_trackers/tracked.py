@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
+import sys
 import warnings
-from collections.abc import Iterator
 
+from .._core.writers.branches import Run
 from .._core.writers.endings import Status
-from .._core.writers.point_log import Point, Selection
-from .._core.writers.replay import ROUNDING, Replay
+from .._core.writers.replay import ROUNDING, Replay, differences
 from .._core.writers.writer import Writer
 from .journal import Identity, Journal
 from .sender import Sender, Tracker
@@ -25,7 +26,7 @@ class TrackerWriter(Writer):
     """Points go into a journal in the run's folder, and a thread sends the tracker those that it lacks.
 
     One journal is one history and one run of the tracker. A new one begins, with a copy of the shared past, when the
-    job has rolled back, or has started from step 0 and logs other values than before.
+    run has been rolled back or forked, or has started from step 0 and logs other values than before.
     """
 
     _label: str
@@ -49,54 +50,47 @@ class TrackerWriter(Writer):
         self._lock(self.path / f".{self._new_log().path.name}.lock")
         return {}
 
-    def _holds(self, step: int, name: str) -> bool:
-        return step <= self._log.last_steps.get(name, -1)
-
-    def _read_log(self, step: int) -> Replay:
+    def _load(self, run: Run | None, step: int | None) -> None:
         """Continue the folder's run of the tracker, or begin one."""
-        self._stop_sending("finished")
-        journal, resume = self._log, self._resume
-        if journal.path.exists():
-            journal.refresh()
-        else:
-            journal.switch_to(
-                Identity(self._given_id or _new_id(), self._given_id, resume.branch if resume else None), []
-            )
-        if self._has_start_step:
+        journal, branch = self._log, run.branches[-1][0] if run and run.branches else None
+        start = run.step if run and run.is_this_job else None
+        if self._sender is None and self.first_replayed < sys.maxsize:
             start = self.start_step
-        elif resume is not None:
-            start = resume.step
-        elif self._given_id not in (None, journal.identity.given_id):
-            start = 0  # nothing says that the earlier id's points are this run's past
+        if start is None and step is None:  # a resume may yet bring the journal back from a mirror
+            return
+        if start is None and journal.is_current() and (run is None or branch == journal.identity.branch):
+            return
+        self._stop_sending("finished")
+        if journal.path.exists():
+            journal.load()
         else:
-            start = step - 1 if any(point.step < step for point in journal.points()) else 0
-
-        def is_past(step: int, name: str) -> bool:
-            return start > 0 and step <= start
-
+            journal.switch_to(Identity(self._given_id or _new_id(), self._given_id, branch), [])
         was = journal.identity
         if self._given_id not in (None, was.given_id, was.run_id):
-            self._switch(
-                Identity(self._given_id, self._given_id, resume.branch if resume else None),
-                is_past,
-                "The id has changed",
-            )
-        elif start > 0 and resume is not None and resume.branch != was.branch:
-            self._switch(was._replace(branch=resume.branch), is_past, f"The run has rolled back to step {start}")
-        elif (start == 0 and was.branch) or ((resume is None or start == 0) and start < journal.last_start):
-            self._switch(Identity(_new_id(), self._given_id), is_past, f"The run has rolled back to step {start}")
-        journal.append_row({"start": start})
-        self._matching_steps = {} if start == 0 and journal.last_steps else None
+            self._switch(Identity(self._given_id, self._given_id, branch), self._up_to(start), "The id has changed")
+        elif run is not None and branch != was.branch:
+            ids = [each[0] for each in run.branches]
+            later = run.branches[ids.index(was.branch) + 1 :] if was.branch in ids else run.branches
+            shared = min((each[1] for each in later), default=run.step)
+            self._switch(was._replace(branch=branch), self._up_to(shared), f"The run has rolled back to step {shared}")
+        elif start is not None and (run is None or start == 0) and start < journal.last_start:
+            identity = Identity(_new_id(), self._given_id, branch)
+            self._switch(identity, self._up_to(start), f"The run has rolled back to step {start}")
+        if start is not None:
+            journal.append({"start": start})
+        names = journal.points.last_steps()
+        has_past = start or (step is not None and any(journal.points.of(name, -math.inf, step - 1) for name in names))
+        self._matching_steps = {} if names and not has_past else None
+        self._replay = Replay(journal.highest_step)
         self._start_sending()
-        return Replay(journal)
 
-    def _switch(self, identity: Identity, is_shared: Selection, reason: str) -> None:
-        def past() -> Iterator[Point]:
-            for point in self._log.points():
-                if values := {name: value for name, value in point.values.items() if is_shared(point.step, name)}:
-                    yield point._replace(values=values)
+    def _up_to(self, step: int | None) -> dict[str, int]:
+        return dict.fromkeys(self._log.points.last_steps(), step) if step else {}
 
-        is_new = self._log.switch_to(identity, past())
+    def _switch(self, identity: Identity, last_shared_steps: dict[str, int], reason: str) -> None:
+        points = self._log.points
+        past = points.select({name: points.of(name, -math.inf, last) for name, last in last_shared_steps.items()})
+        is_new = self._log.switch_to(identity, past)
         is_findable = self._given_id in (None, identity.id)
         advice = "" if is_findable else " Pass that as id=, or a lost folder leads back to the old one."
         warnings.warn(
@@ -104,23 +98,25 @@ class TrackerWriter(Writer):
             stacklevel=5,
         )
 
-    def _handle_divergence(self, step: int, values: dict[str, float], difference: float) -> None:
-        """After a start from step 0, begin a new tracker run if the values or steps differ from the old run's."""
-        if (matching := self._matching_steps) is None:
-            return
-        has_skipped_old_points = any(
-            -1 < self._log.last_steps.get(name, -1) < step for name in values.keys() - matching.keys()
-        )
-        if difference > ROUNDING or has_skipped_old_points:
-            self._stop_sending("finished")
-            reason = f"Step {step} differs from the folder's earlier run"
-            self._switch(Identity(_new_id(), self._given_id), lambda step, name: step <= matching.get(name, -1), reason)
-            self._start_sending()
-            self._matching_steps = None
-        elif step > self._log.highest_step and matching:
-            self._matching_steps = None
-        else:
-            matching |= dict.fromkeys(values, step)
+    def _store(self, step: int, values: dict[str, float]) -> None:
+        earlier = self._earlier(step, values)
+        if not self._is_settled(step):
+            self._replay.compare(step, earlier, values)
+        if (matching := self._matching_steps) is not None:
+            if max(differences(earlier, values).values(), default=0) > ROUNDING:
+                self._stop_sending("finished")
+                identity = self._log.identity._replace(id=_new_id(), given_id=self._given_id)
+                self._switch(identity, matching, f"Step {step} differs from the folder's earlier run")
+                self._start_sending()
+                self._matching_steps, earlier = None, {}
+            elif step > self._log.highest_step and matching:
+                self._matching_steps = None
+            else:
+                matching |= dict.fromkeys(values, step)
+        if new := {name: value for name, value in values.items() if name not in earlier}:
+            self._log.put(step, new)
+            if self._sender is not None:
+                self._sender.wake()
 
     def _start_sending(self) -> None:
         if "DT_CKPT_CHECK" not in os.environ:  # the runs of dt-ckpt check reach no tracker
@@ -133,11 +129,6 @@ class TrackerWriter(Writer):
         if sender is not None and not sender.close(status):
             message = f"{self._label} may lack some points. Once it can be reached, run the same command again."
             warnings.warn(message, stacklevel=2)
-
-    def record(self, step: int, values: dict[str, float]) -> None:
-        """Have the journal's new point sent."""
-        if self._sender is not None:
-            self._sender.wake()
 
     def finish(self, status: Status) -> None:
         """Send the rest, and set the run's status."""

@@ -7,7 +7,8 @@ from typing import Any, SupportsFloat
 
 from .._core.metrics.scalars import read_by_name, snapshot_scalars
 from .._core.paths import local_path
-from .._core.writers.tensorboard import as_picture, finite_values, summary_writer_class
+from .._core.writers.media import as_picture, finite_values
+from .._core.writers.tensorboard import summary_writer_class
 
 
 class _Nothing:

@@ -42,7 +42,9 @@ def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...], order: tuple[
 def _allocate(size: int) -> torch.Tensor | bytearray:
     if size <= _MOST_BYTES_BY_PIPE:
         return bytearray(size)
-    return torch.empty(size, dtype=torch.uint8, device="cpu").share_memory_()
+    memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+    memory.share_memory_()
+    return memory
 
 
 def _bytes_of(memory: torch.Tensor | bytearray) -> memoryview:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import hashlib
 import io
 import os
@@ -13,6 +14,7 @@ from typing import Any, TypedDict, cast
 
 from ..._core.errors import CorruptCheckpointError
 from ..._core.hashing import file_hash
+from ..._core.lock import read_holder, try_lock
 from ..._core.paths import URL
 from ..zip.reader import Archive
 
@@ -66,6 +68,14 @@ def may_be_in_a_mirror(location: str | os.PathLike[str]) -> bool:
     path = Path(os.path.expanduser(os.fsdecode(location)))
     root = path.parent if NAME.fullmatch(path.name) and not os.path.lexists(path) else path
     return is_url(location) or any((root / MANIFESTS).glob("[0-9]" * 8 + "*.json"))
+
+
+def live_job_in(folder: Path) -> str | None:
+    """Name the process that holds a run's lock, as in ``pid 123 on gpu-7``. A free lock is taken for an instant."""
+    with contextlib.suppress(OSError), open(folder / LOCK, "rb") as file:
+        if try_lock(file.fileno(), shared=True) is False:
+            return read_holder(file.fileno())
+    return None
 
 
 def checksum_file(folder: str | Path) -> Path | None:

@@ -7,6 +7,7 @@ that led to it, so it can name its ancestors long after they have been pruned. T
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -20,7 +21,11 @@ class Leg(NamedTuple):
     id: str
     last_step: int
     mirror: str = ""  # a checksum of the address of the mirror that it had
-    is_rollback: bool = False  # whether it began at a checkpoint that was not the newest
+    is_rollback: bool = False  # whether it began a branch: by a fork, or at a checkpoint that was not the newest
+
+
+def _new_id() -> str:
+    return os.urandom(6).hex()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +57,9 @@ class History:
         return self.legs[0].id
 
     @property
-    def branch(self) -> str | None:
-        """The id of the latest rollback, if there has been one."""
-        return next((leg.id for leg in reversed(self.legs) if leg.is_rollback), None)
+    def branches(self) -> list[tuple[str, int]]:
+        """The id of each rollback or fork, with the step from which it continued."""
+        return [(leg.id, before.last_step) for before, leg in itertools.pairwise(self.legs) if leg.is_rollback]
 
     def includes(self, point: Leg) -> bool:
         """Whether that leg's last step is this checkpoint or one of its ancestors."""
@@ -71,8 +76,27 @@ class History:
         for other in left:
             for leg_id, step in [*other.abandoned.items(), *(leg[:2] for leg in other.legs if not self.includes(leg))]:
                 abandoned[leg_id] = max(step, abandoned.get(leg_id, step))
-        return History((*self.legs, Leg(os.urandom(6).hex(), -1, mirror, bool(left))), abandoned)
+        return History((*self.legs, Leg(_new_id(), -1, mirror, bool(left))), abandoned)
 
     def at(self, step: int) -> History:
         """The history of the checkpoint that the last leg saves at this step."""
         return History((*self.legs[:-1], self.last._replace(last_step=step)), self.abandoned)
+
+    def rolled_back(self, mirror: str, newest: Iterable[History]) -> History:
+        """The history that ``dt-ckpt rollback`` gives this checkpoint: as if a new branch had saved it again."""
+        new = self.with_new_leg(mirror, newest).at(self.last.last_step)
+        return History((*self.legs, new.last._replace(is_rollback=True)), new.abandoned)
+
+    def forked(self) -> History:
+        """The history of this checkpoint as the start of another run."""
+        return History((Leg(_new_id(), 0), *self.legs), self.abandoned).rolled_back("", [])
+
+    def applied_to(self, stored: History) -> History:
+        """The history of a checkpoint that holds ``stored``, given that the run has this one now."""
+        if not self.includes(stored.last):
+            return stored
+        if stored.last.last_step == self.last.last_step:
+            return self
+        return History(
+            (*self.legs[: [leg.id for leg in self.legs].index(stored.run_id)], *stored.legs), stored.abandoned
+        )

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import array
+import collections
 import contextlib
+import math
 import os
 import struct
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from .point_log import Point
-from .replay import MEDIA
+from .points import Point, Points
+
+MEDIA = "media:"  # begins the name under which a checksum of an image, a histogram or a text is logged
 
 # A record of an event file is its length, the length's CRC, its data, and the data's CRC.
 _RECORD_HEADER = struct.Struct("<Q4x")
@@ -57,17 +60,17 @@ def shown_points(paths: list[Path]) -> Iterator[Point]:
     return (Point(step, time, {name: value}) for step, time, name, value in shown)
 
 
-def not_shown(points: Iterable[Point], paths: list[Path]) -> set[tuple[int, str]]:
-    """The steps and names among ``points`` that the event files lack, or have with another value."""
-    shown = {_hash(point.step, *item) for point in shown_points(paths) for item in point.values.items()}
-    return {
-        (point.step, name)
-        for point in points
-        for name, value in point.values.items()
-        if _hash(point.step, name, value) not in shown
-    }
+def first_difference(points: Points, paths: list[Path]) -> float:
+    """The first step at which the event files show something else than the points. It is infinite if there is none."""
+    shown = collections.Counter(key for point in shown_points(paths) for key in _keys(point))
+    everything = {name: points.of(name, -math.inf, math.inf) for name in points.last_steps()}
+    shown.subtract(key for point in points.select(everything) for key in _keys(point))
+    wrong = (step for (step, name, _), count in shown.items() if count < 0 or (count and not name.startswith(MEDIA)))
+    return min(wrong, default=math.inf)
 
 
-def _hash(step: int, name: str, value: float) -> int:
-    """A scalar counts as an event holds it: in float32, and as text so that NaN equals itself."""
-    return hash((step, name, "" if name.startswith(MEDIA) else repr(array.array("f", [value])[0])))
+def _keys(point: Point) -> Iterator[tuple[int, str, bytes]]:
+    """A scalar counts as an event holds it: in float32, and as bytes so that NaN equals itself."""
+    for name, value in point.values.items():
+        is_opaque = name.startswith(MEDIA) or math.isnan(value)
+        yield point.step, name, b"" if is_opaque else array.array("f", [value]).tobytes()

@@ -1,37 +1,23 @@
-"""A file of JSON lines with a step each. It is the JSONL writer's output, and every other writer's memory."""
+"""The file of JSON lines that holds a writer's points. It is the truth, from which all else is served."""
 
 from __future__ import annotations
 
 import codecs
 import contextlib
-import itertools
 import json
 import math
 import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import lines
-from .index import Index, Mark
+from .points import Points
 
 Row = dict[str, Any]
-Selection = Callable[[int, str], bool]  # of points, by step and name
 
-
-class Point(NamedTuple):
-    """One write."""
-
-    step: int
-    time: float
-    values: dict[str, float]
-
-
-class _Line(NamedTuple):
-    original: bytes
-    cleaned: bytes  # as this class would have ended it, and empty for a blank one
-    row: Row | None  # None if it is blank or torn
+_CHUNK_BYTES = 1 << 16
 
 
 def as_line(row: Row) -> bytes:
@@ -39,146 +25,145 @@ def as_line(row: Row) -> bytes:
     return json.dumps(row).encode() + b"\n"
 
 
-def _step_of(row: Row) -> int:
-    return int(row.get("step", -1))
-
-
 class PointLog:
-    """Its rows are ``{"step": 600, "time": 1700000000.0, "values": {"loss": 0.5}}``. Rows with no step are notes.
+    """Its rows are ``{"step": 600, "time": 1700000000.0, "values": {"loss": 0.5}}``, and the last for a point counts.
 
-    Nothing is read until ``refresh``. Each line is synced as it is appended.
+    Attributes:
+        points: What it holds.
+        notes: Its rows that have no step.
+        size: In bytes.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._index = Index(path)
+        self.points = Points()
+        self.notes: list[Row] = []
+        self.size = 0
         self._inode: int | None = None
-
-    def _is_valid(self, row: Row) -> bool:
-        return True
+        self._marks: list[tuple[int, float]] = []  # offsets of lines, each with the highest step before it
 
     def _values_in(self, row: Row) -> Row:
-        values: Row = row.get("values", {})
+        values: Row = row["values"]
         return values
 
-    def _with_values(self, row: Row, values: Row) -> Row:
-        return {"time": time.time()} | row | {"values": values}
+    def _time_of(self, row: Row) -> float:
+        moment: float = row["time"]
+        return moment
 
-    @property
-    def size(self) -> int:
-        """The bytes of its whole lines."""
-        return self._index.end.offset
+    def _with_values(self, row: Row, values: Row) -> Row:
+        return row | {"values": values}
 
     @property
     def highest_step(self) -> int:
-        """The highest step in the log, or -1 if it has none."""
-        return self._index.end.highest_step
+        """-1 if it has no point."""
+        return max(self.points.last_steps().values(), default=-1)
 
     def is_current(self) -> bool:
-        """Whether the file is still the one that was read. A resume from a mirror may replace it."""
+        """Whether the file is the one that was read. A resume from a mirror may replace it."""
         with contextlib.suppress(FileNotFoundError):
-            status = self.path.stat()
+            status = os.stat(self.path)
             return (status.st_ino, status.st_size) == (self._inode, self.size)
         return False
 
-    def refresh(self) -> None:
-        """Create the file or read its end, and repair what a kill or an editor has left there."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        open(self.path, "ab").close()
-        lines.sync_name(self.path)
-        self._index = Index(self.path)
-        self.remove(math.inf, lambda step, name: False)
-
-    def append(self, step: int, values: dict[str, float]) -> None:
-        """Add a point."""
-        self.append_row(self._with_values({"step": step}, values))
-
-    def append_row(self, row: Row) -> None:
-        """Add a point or a note."""
-        lines.append(self.path, line := as_line(row))
-        self._index.add(line, _step_of(row))
-
-    def points(self, first_step: int = 0) -> Iterator[Point]:
-        """Read the points from a step on, in the order of their writing."""
-        for _, _, row in self._read(self._index.mark_before(first_step)):
-            if row is not None and _step_of(row) >= first_step:
-                yield Point(_step_of(row), row.get("time", 0.0), self._values_in(row))
-
-    def remove(self, first_step: float, is_selected: Selection) -> None:
-        """Move the selected points from a step on, and a torn last line, to ``<path>.dropped``."""
-        start = self._index.mark_before(first_step)
-
-        def split() -> Iterator[tuple[_Line, bytes, bytes]]:
-            return ((line, *self._split(line, first_step, is_selected)) for line in self._read(start))
-
-        clean_size, has_changes, keeps_later_lines = start.offset, False, False
-        dropped = bytearray()
-        for line, kept, removed in split():
-            has_changes = has_changes or kept != line.original
-            keeps_later_lines = keeps_later_lines or (has_changes and bool(kept))
-            clean_size += 0 if has_changes else len(kept)
-            dropped += removed
-            if len(dropped) > 1 << 20:
-                self._keep_dropped(dropped)
-        self._keep_dropped(dropped)
-        if keeps_later_lines:
-            lines.replace(self.path, itertools.chain(self._bytes_before(start), (kept for _, kept, _ in split())))
-        elif has_changes:
-            os.truncate(self.path, clean_size)
-        self._index.truncate_at(start)
-        for line in self._read(start):
-            self._index.add(line.original, _step_of(line.row or {}))
+    def load(self) -> None:
+        """Create the file or read it, and repair what a kill has left at its end."""
+        lines.prepare(self.path)
+        self.points, self.notes, self._marks, self.size = Points(), [], [(0, -math.inf)], 0
+        chunk = [b"\n"]
+        for chunk, rows in self.read(self.path):
+            for row in rows:
+                self._count(row)
+            self._grow(sum(map(len, chunk)))
+        if not chunk[-1].endswith(b"\n"):
+            self._rewrite(len(self._marks) - 2, lambda step, values: values)
         self._inode = self.path.stat().st_ino
 
-    def _keep_dropped(self, dropped: bytearray) -> None:
+    def _count(self, row: Row) -> None:
+        if "step" not in row:
+            self.notes.append(row)
+            return
+        step, moment, values = int(row["step"]), self._time_of(row), self._values_in(row)
+        try:
+            self.points.put(step, moment, values)
+        except TypeError:  # "NaN", or another tool's column
+            for name, value in values.items():
+                with contextlib.suppress(TypeError, ValueError):
+                    self.points.put(step, moment, {name: float(value)})
+
+    def _grow(self, size: int) -> None:
+        self.size += size
+        if self.size - self._marks[-1][0] >= _CHUNK_BYTES:
+            self._marks.append((self.size, self.highest_step))
+
+    def read(self, path: Path, offset: int = 0) -> Iterator[tuple[list[bytes], list[Row]]]:
+        """A file's lines and their rows, a chunk at a time, since JSON is parsed twice as fast like that."""
+        with open(path, "rb") as file:
+            file.seek(offset)
+            number = 1
+            while chunk := file.readlines(_CHUNK_BYTES):
+                rows = []
+                with contextlib.suppress(ValueError):
+                    rows = json.loads(b"[%b]" % b",".join(chunk))
+                if len(rows) != len(chunk) or not all(map(self._is_valid, rows)):
+                    rows = [row for each in enumerate(chunk, number) if (row := self._parse(*each))]
+                yield chunk, rows
+                number += len(chunk)
+
+    def _is_valid(self, row: object) -> bool:
+        return type(row) is dict
+
+    def _parse(self, number: int, line: bytes) -> Row | None:
+        """None for a line that is blank or torn."""
+        text = line.removeprefix(codecs.BOM_UTF8).strip()
+        with contextlib.suppress(ValueError):
+            if self._is_valid(row := json.loads(text)):
+                return dict(row)
+        if text and (line.endswith(b"\n") or b"\r" in text):
+            raise ValueError(
+                f"Line {number} of {self.path} is not a JSON object with a step. Correct it, or use another path."
+            )
+        return None
+
+    def append(self, row: Row) -> None:
+        """Add a point or a note, durably."""
+        lines.append(self.path, line := as_line(row))
+        self._count(row)
+        self._grow(len(line))
+
+    def put(self, step: int, values: dict[str, float]) -> None:
+        """Add points, or replace them."""
+        self.append(self._with_values({"step": step, "time": time.time()}, values))
+
+    def drop(self, first_step: int, prefix: str = "") -> None:
+        """Remove the points from a step on whose name has this prefix."""
+
+        def others(step: int, values: Row) -> Row:
+            return {name: value for name, value in values.items() if step < first_step or not name.startswith(prefix)}
+
+        last_steps = self.points.last_steps()
+        if names := [name for name in last_steps if name.startswith(prefix) and last_steps[name] >= first_step]:
+            self._rewrite(self._mark_before(first_step), others)
+            for name in names:
+                self.points.drop(name, first_step)
+
+    def _mark_before(self, step: int) -> int:
+        return sum(highest < step for _, highest in self._marks) - 1
+
+    def _rewrite(self, mark: int, edit: Callable[[int, Row], Row]) -> None:
+        """Edit the values of each row from a mark on. What is changed, and a torn line, go to ``<path>.dropped``."""
+        del self._marks[max(mark, 0) + 1 :]
+        offset, kept, dropped = self._marks[-1][0], bytearray(), bytearray()
+        for chunk, rows in self.read(self.path, offset):
+            for row in rows:
+                before = self._values_in(row) if "step" in row else {}
+                after = edit(row["step"], before) if before else before
+                if lost := {name: value for name, value in before.items() if after.get(name, after) is not value}:
+                    dropped += as_line(self._with_values(row, lost))
+                if after or not lost:
+                    kept += as_line(self._with_values(row, after) if lost else row)
+            if chunk[-1].strip() and not self._parse(0, chunk[-1]):
+                dropped += chunk[-1] + b"\n"
         if dropped:
             lines.append(Path(f"{self.path}.dropped"), bytes(dropped))
-            dropped.clear()
-
-    def _split(self, line: _Line, first_step: float, is_selected: Selection) -> tuple[bytes, bytes]:
-        """The line's part that stays, and the part that goes."""
-        if line.row is None:
-            return b"", line.cleaned
-        step, values = _step_of(line.row), self._values_in(line.row)
-        if step < first_step or not (removed := {name: values[name] for name in values if is_selected(step, name)}):
-            return line.cleaned, b""
-        if len(removed) == len(values):
-            return b"", line.cleaned
-        kept = {name: value for name, value in values.items() if name not in removed}
-        return as_line(self._with_values(line.row, kept)), as_line(self._with_values(line.row, removed))
-
-    def _bytes_before(self, mark: Mark) -> Iterator[bytes]:
-        with open(self.path, "rb") as file:
-            while data := file.read(min(1 << 20, mark.offset - file.tell())):
-                yield data
-
-    def _read(self, start: Mark) -> Iterator[_Line]:
-        with open(self.path, "rb") as file:
-            file.seek(start.offset)
-            for number, original in enumerate(file, start.lines + 1):
-                text, row = original.removeprefix(codecs.BOM_UTF8).strip(), None
-                with contextlib.suppress(ValueError):
-                    row = json.loads(text)
-                if not (isinstance(row, dict) and self._is_valid(row)):
-                    row, is_torn = None, not original.endswith(b"\n") and b"\r" not in text
-                    if text and not is_torn:
-                        raise ValueError(
-                            f"Line {number} of {self.path} is not a JSON object with a step. Correct it, or use "
-                            "another path."
-                        )
-                yield _Line(original, text + b"\n" if text else b"", row)
-
-
-class FlatPointLog(PointLog):
-    """A log whose rows are ``{"step": 600, "loss": 0.5}``, in strict JSON."""
-
-    def _is_valid(self, row: Row) -> bool:
-        step = row.get("step")
-        return type(step) is int or (type(step) is float and step.is_integer())  # other tools save it again as 1.0
-
-    def _values_in(self, row: Row) -> Row:
-        return {name: value for name, value in row.items() if name != "step"}
-
-    def _with_values(self, row: Row, values: Row) -> Row:
-        unwritable = {name: json.dumps(x) for name, x in values.items() if type(x) is float and not math.isfinite(x)}
-        return {"step": row["step"]} | values | unwritable
+        lines.replace_from(self.path, offset, bytes(kept))
+        self.size, self._inode = offset + len(kept), self.path.stat().st_ino

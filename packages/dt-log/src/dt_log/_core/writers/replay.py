@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
-from .point_log import PointLog
-
-MEDIA = "media:"  # begins the name under which a checksum of an image, a histogram or a text is logged
 ROUNDING = 1e-3  # the largest relative difference that other kernels or another order of sums explain
 _TIMINGS = "perf/"
-_MOST_POINTS = 10_000  # that are compared of each name
 
 _last_line = ""  # several writers find the same
 
@@ -30,53 +25,26 @@ def _relative_difference(before: float, now: float) -> float:
     return abs(before - now) / max(abs(before), abs(now)) if math.isfinite(before - now) else math.inf
 
 
+def differences(before: Mapping[str, float], now: Mapping[str, float]) -> dict[str, float]:
+    """The relative difference of each name in ``before``, apart from timings."""
+    return {name: _relative_difference(before[name], now[name]) for name in before if not name.startswith(_TIMINGS)}
+
+
 class Replay:
-    """What earlier starts have logged of the steps that this one logs again.
+    """Says once how this start's points compare with those that the log had up to ``highest_step``."""
 
-    Attributes:
-        last_steps: Each recalled name's last step in the log.
-    """
-
-    def __init__(self, log: PointLog) -> None:
-        self._log = log
-        self._highest_step = log.highest_step
-        self._earlier: dict[str, dict[int, float]] = {}  # by name and step
-        self._has_recalled_all = False
-        self.last_steps: dict[str, int] = {}
+    def __init__(self, highest_step: int) -> None:
+        self._highest_step = highest_step
         self._matched_steps: list[int] = []
         self._has_reported = False
 
-    def recall(self, first_step: int, names: Collection[str] | None) -> None:
-        """Read the points from a step on of all names, or of those that this start logs for the first time."""
-        new = set() if names is None else {name for name in names if name not in self._earlier}
-        self._earlier |= {name: {} for name in new}
-        if first_step <= self._highest_step and not self._has_recalled_all and (new or names is None):
-            for point in self._log.points(first_step):
-                for name in point.values if names is None else new.intersection(point.values):
-                    self.last_steps[name] = max(point.step, self.last_steps.get(name, -1))
-                    if len(earlier := self._earlier.setdefault(name, {})) < _MOST_POINTS:
-                        with contextlib.suppress(TypeError, ValueError):  # another tool's column
-                            earlier[point.step] = float(point.values[name])
-        self._has_recalled_all |= names is None
-
-    def compare(self, step: int, values: Mapping[str, float]) -> float:
-        """The largest relative difference from the earlier points. It is infinite if they are at other steps."""
-        self.recall(step, values)
-        before = {name: self._earlier[name].pop(step) for name in values if step in self._earlier[name]}
-        differences = {
-            name: _relative_difference(value, values[name])
-            for name, value in before.items()
-            if not name.startswith(_TIMINGS)
-        }
-        scalars = [name for name in differences if not name.startswith(MEDIA)]
-        if scalars and not self._has_reported:
-            name = max(scalars, key=differences.__getitem__)
-            self._report(step, name, before[name], values[name], differences[name])
-        elif step > self._highest_step:
+    def compare(self, step: int, before: Mapping[str, float], now: Mapping[str, float]) -> None:
+        """``before`` holds those of the names that had a value at this step."""
+        if step > self._highest_step:
             self.conclude()
-        if any(name not in before and step <= self.last_steps.get(name, -1) for name in values):
-            return math.inf
-        return max(differences.values(), default=0.0)
+        elif (found := differences(before, now)) and not self._has_reported:
+            name = max(found, key=found.__getitem__)
+            self._report(step, name, before[name], now[name], found[name])
 
     def _report(self, step: int, name: str, before: float, now: float, difference: float) -> None:
         """Only the first difference counts, since even one of rounding grows from step to step."""

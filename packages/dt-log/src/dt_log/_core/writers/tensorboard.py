@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import math
 import operator
@@ -16,16 +17,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import lines, writer
-from .event_files import not_shown, shown_points
+from .branches import Run
+from .event_files import MEDIA, first_difference, shown_points
+from .media import as_picture, finite_values
 from .point_log import PointLog, as_line
-from .replay import MEDIA, Replay
-from .writer import FileWriter
+from .points import Point
 
 if TYPE_CHECKING:
-    from torch import Tensor
     from torch.utils.tensorboard import SummaryWriter
 
 _FILE_NAME = re.compile(r"events\.out\.tfevents\.(?P<second>[0-9]+)")  # events.out.tfevents.1700000000.host.1234.0
+_SIZES = ".dt-log.sizes"
 
 
 def summary_writer_class() -> type[SummaryWriter]:
@@ -39,94 +41,73 @@ def summary_writer_class() -> type[SummaryWriter]:
     return SummaryWriter
 
 
-def as_picture(images: object) -> Tensor:
-    """A uint8 (C, H, W) tensor from one image, or from a batch laid out as a grid."""
-    import torch
-
-    batch = torch.as_tensor(images).detach().cpu()
-    shape = tuple(batch.shape)
-    while batch.ndim < 4:
-        batch = batch.unsqueeze(0)
-    if len(shape) not in (2, 3, 4) or batch.shape[1] not in (1, 3, 4) or not batch.numel():
-        raise ValueError(f"An image is (H, W), (C, H, W) or (N, C, H, W) with 1, 3 or 4 channels, got {shape}.")
-    if batch.is_floating_point() or batch.dtype == torch.bool:
-        batch = (batch.float().nan_to_num() * 255).round()
-    batch = batch.clamp(0, 255).to(torch.uint8)
-    return batch[0] if len(batch) == 1 else _grid(batch)
-
-
-def _grid(batch: Tensor) -> Tensor:
-    """The images in a roughly square grid, with a black line between them."""
-    count, channels, height, width = batch.shape
-    columns = math.ceil(math.sqrt(count))
-    rows = math.ceil(count / columns)
-    grid = batch.new_zeros(channels, rows * (height + 1) - 1, columns * (width + 1) - 1)
-    for index, image in enumerate(batch):
-        row, column = divmod(index, columns)
-        top, left = row * (height + 1), column * (width + 1)
-        grid[:, top : top + height, left : left + width] = image
-    return grid
-
-
-def finite_values(values: object) -> Tensor:
-    """A flat float64 tensor without NaN and infinities. ``SummaryWriter`` would turn bfloat16 into float16."""
-    import torch
-
-    flat = torch.as_tensor(values).detach().cpu().double().flatten()
-    return flat[flat.isfinite()]
-
-
-class TensorBoardWriter(FileWriter):
-    """Writes TensorBoard events into ``directory`` on the main rank, and flushes each one."""
+class TensorBoardWriter(writer.Writer):
+    """Writes TensorBoard events into ``directory`` on the main rank, and flushes each write."""
 
     def __init__(self, directory: str | os.PathLike[str], *, start_step: int | None = None) -> None:
         summary_writer_class()  # a missing extra is an error on all ranks
         self._failed_at: float | None = None
-        self._writer: Any = None  # a SummaryWriter, once the log has been read
+        self._writer: Any = None  # a SummaryWriter, from the first event on
+        self._files: list[Path] = []
+        self._shows_the_log = False  # whether the events are known to, apart from what is owed
         super().__init__(directory, start_step=start_step)
 
     def open(self) -> dict[str, int]:
         """Lock the folder."""
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock(self.path / ".dt-log.lock")
-        self._undo.callback(self._attempt, lambda: self._writer and self._writer.close())
+        self._undo.callback(self._note_the_sizes)
+        self._undo.callback(self._close_file)
         return {}
+
+    def _close_file(self) -> None:
+        with contextlib.suppress(OSError):
+            if file := self._writer:
+                self._writer = None
+                file.close()
 
     def _new_log(self) -> PointLog:
         return PointLog(self.path / "tensorboard-points.jsonl")
 
-    def _read_log(self, step: int) -> Replay:
-        """Start a new event file, which tells TensorBoard to hide all steps after the log's."""
-        earlier_files = sorted(self.path.glob("events.out.tfevents.*"))
-        if not earlier_files or not self._log.path.exists():
-            lines.replace(self._log.path, (as_line(point._asdict()) for point in shown_points(earlier_files)))
-        replay = super()._read_log(step)
-        self._wait_for_a_later_name(earlier_files)
-        if self._writer is not None:
-            self._writer.close()
-        # On a new run too, since TensorBoard's Python reader ignores the first purge that it sees.
-        first_hidden = self._log.highest_step + 1 if earlier_files else self.first_replayed
-        self._writer = summary_writer_class()(self._utf8_path(), purge_step=first_hidden)
-        if self._first_restored is not None:
-            self._hide(self._first_restored, [])
-        self._write_again(not_shown(self._log.points(), earlier_files))
-        self._writer.flush()
-        return replay
+    def _sizes(self) -> bytes:
+        return b"%20d %20d" % (os.path.getsize(self._log.path), sum(map(os.path.getsize, self._files)))
 
-    def _write_again(self, lost: set[tuple[int, str]]) -> None:
-        """Make TensorBoard show the log's points at these steps and names.
+    def _note_the_sizes(self) -> None:
+        """A start that finds the same sizes need not read the events, which is slow."""
+        with contextlib.suppress(OSError):
+            sizes = self._sizes() if self._shows_the_log and not self._view.owed and self._log.is_current() else b"-"
+            with open(os.open(self.path / _SIZES, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                file.write(sizes)
 
-        A kill may have come between the log and the event, or a mirror may have brought the event file of a job whose
-        history was abandoned.
+    def _load(self, run: Run | None, step: int | None) -> None:
+        if not self._log.is_current():
+            self._files, self._view.owed = sorted(self.path.glob("events.out.tfevents.*")), {}
+            if not self._files or not self._log.path.exists():
+                lines.replace(self._log.path, (as_line(point._asdict()) for point in shown_points(self._files)))
+            self._shows_the_log = (self.path / _SIZES).exists() and (self.path / _SIZES).read_bytes() == self._sizes()
+        super()._load(run, step)
+
+    def _serve_again(self, first_changed: float) -> None:
+        """Make TensorBoard show the log.
+
+        A kill may have come between the log and an event, or a mirror may have brought the file of an abandoned job.
         """
-        if steps := [step for step, name in lost if not name.startswith(MEDIA)]:
-            self._hide(min(steps), [])
-        if lost:  # the log holds only checksums of media, so the run has to write those again
-            first_hidden = min(steps, default=math.inf)
-            self._log.remove(
-                min(lost)[0],
-                lambda step, name: name.startswith(MEDIA) and (step >= first_hidden or (step, name) in lost),
-            )
+        self._close_file()
+        if not self._shows_the_log:
+            first_changed = first_difference(self._log.points, self._files)
+        last_steps = self._log.points.last_steps()
+        self._view.last_steps = {name: last for name, last in last_steps.items() if not name.startswith(MEDIA)}
+        if first_changed < math.inf and self._files:
+            self._view.drop(int(first_changed), [])
+        self._view.record_owed(math.inf)
+        self._shows_the_log = self._failed_at is None
+        self._flush()
+
+    def _start_file(self) -> None:
+        self._wait_for_a_later_name()
+        # TensorBoard's Python reader ignores the first purge that it sees, so each file begins with one.
+        self._writer = summary_writer_class()(self._utf8_path(), purge_step=self._log.highest_step + 1)
+        self._files, self._failed_at = sorted(self.path.glob("events.out.tfevents.*")), None
 
     def _utf8_path(self) -> str:
         """TensorBoard writes only to paths in UTF-8, so it gets a link to any other folder."""
@@ -136,66 +117,71 @@ class TensorBoardWriter(FileWriter):
         link.symlink_to(self.path)
         return str(link)
 
-    def _wait_for_a_later_name(self, earlier_files: list[Path]) -> None:
+    def _wait_for_a_later_name(self) -> None:
         """Readers take files in the order of their names, which start with the second of their creation."""
-        seconds = [int(match["second"]) for path in earlier_files if (match := _FILE_NAME.match(path.name))]
+        seconds = [int(match["second"]) for path in self._files if (match := _FILE_NAME.match(path.name))]
         wait = max(seconds, default=0) + 1 - time.time()
         if wait > 10:
             warnings.warn(f"{self.path} holds events from {wait:.0f} s in the future. Check the clocks.", stacklevel=5)
         elif wait > 0:
             time.sleep(wait)
 
-    def _hide(self, step: int, names: list[str]) -> None:
-        """TensorBoard can only hide all names from a step on, so the other names' scalars are then written again."""
+    def _earlier(self, step: int, values: dict[str, float]) -> dict[str, float]:
+        """A point that has been read back from an event is known only in float32."""
+        earlier = super()._earlier(step, values)
+        return earlier | {
+            name: values[name] for name in earlier if array.array("f", [values[name]])[0] == earlier[name]
+        }
+
+    def _drop(self, step: int, names: list[str]) -> list[str]:
+        """TensorBoard can only hide all names from a step on. Of media, the log has checksums, which go too."""
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-        self._writer.file_writer.add_event(Event(step=step, session_log=SessionLog(status=SessionLog.START)))
-        for point in self._log.points(step):
-            for name, number in point.values.items():
-                if name not in names and not name.startswith(MEDIA):
-                    self._writer.add_scalar(name, number, point.step, point.time)
+        purge = Event(step=step, session_log=SessionLog(status=SessionLog.START))
+        self._add(lambda: self._writer.file_writer.add_event(purge))
+        self._log.drop(step, MEDIA)
+        return self._view.names_from(step)
 
-    def drop(self, step: int, names: list[str]) -> bool:
-        """An image, a histogram or a text needs no more than to be written again."""
-        if not names[0].startswith(MEDIA):
-            self._add(lambda: self._hide(step, names))
-            self._log.remove(step, lambda _, name: name.startswith(MEDIA))
-            for name, last_step in self._earlier_steps().items():
-                if name.startswith(MEDIA):
-                    self._earlier_steps()[name] = min(last_step, step - 1)
-        return True
+    def _forget_from(self, step: float) -> None:
+        """``_serve_again`` does it."""
+
+    def _store(self, step: int, values: dict[str, float]) -> None:
+        super()._store(step, values)
+        self._flush()
+
+    def _record(self, point: Point) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        summary = Summary(value=[Summary.Value(tag=name, simple_value=x) for name, x in point.values.items()])
+        self._add(lambda: self._writer.file_writer.add_summary(summary, point.step, point.time))
+
+    def _flush(self) -> None:
+        if self._writer is not None:
+            self._add(self._writer.flush)
+        self._note_the_sizes()
 
     def _add(self, add: Callable[[], object]) -> None:
-        """Run ``add`` and flush. After a failure, events are dropped until it is time to try a new file."""
-
-        def write() -> None:
-            try:
-                if self._failed_at is not None:  # a SummaryWriter never recovers from an error
-                    with contextlib.suppress(OSError):
-                        self._writer.close()
-                    self._writer = summary_writer_class()(self._utf8_path())
-                add()
-                self._writer.flush()
-                self._failed_at = None
-            except OSError:
-                self._failed_at = time.monotonic()
-                raise
-
-        if self._failed_at is None or time.monotonic() - self._failed_at >= writer.RETRY_SECONDS:
-            self._attempt(write)
-
-    def record(self, step: int, values: dict[str, float]) -> None:
-        """Add scalars."""
-
-        def add_scalars() -> None:
-            for name, number in values.items():
-                self._writer.add_scalar(name, number, step)
-
-        self._add(add_scalars)
+        """After a failure, events are left out until it is time to try a new file. The next start adds the scalars."""
+        if self._failed_at is not None and time.monotonic() - self._failed_at < writer.RETRY_SECONDS:
+            return
+        try:
+            if self._writer is None:
+                self._start_file()
+            add()
+        except OSError as error:
+            self._failed_at, self._shows_the_log = time.monotonic(), False
+            self._close_file()  # a SummaryWriter never recovers from an error
+            self._warn_of_gaps(error)
 
     def _add_media(self, step: int, name: str, content: bytes, add: Callable[[], object]) -> None:
-        checksum = {MEDIA + name: float(zlib.crc32(content))}
-        self._attempt(lambda: self._store(operator.index(step), checksum, lambda _: self._add(add)))
+        step, checksum = operator.index(step), {MEDIA + name: float(zlib.crc32(content))}
+        with self._sparing_the_run():
+            self._catch_up(step)
+            earlier = self._log.points.at(step, checksum)
+            if not earlier or (earlier != checksum and not self._is_settled(step)):
+                self._log.put(step, checksum)
+                self._add(add)
+                self._flush()
 
     def image(self, step: int, name: str, images: object) -> None:
         """Log an (H, W) or (C, H, W) image, or an (N, C, H, W) batch as a grid. Floats run from 0 to 1, ints to 255."""
