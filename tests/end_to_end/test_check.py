@@ -9,6 +9,7 @@ EXAMPLES = {
     "train_digits.py": ["--out={out}", "--save-every=5", "--log-every=2", "--workers=1"],
     "train_epochs.py": ["{out}"],
     "train_mixture.py": ["{out}"],
+    "train_stream.py": ["{out}"],
     "train_fsdp.py": ["{out}", "30"],
     "train_ppo.py": ["{out}", "4"],
 }

@@ -126,7 +126,7 @@ def test_what_a_checkpointer_needs_only_sometimes(ranks, tmp_path):
         (["_commands", "_torch_files"], ["fetch", "http://127.0.0.1:9/w.pt"], "_download"),
         (["_commands", "_torch_files"], ["ls", "s3://bucket/run"], "_mirror"),
         (["_commands", "_torch_files"], ["check", "--", "true", "{out}"], "_check"),
-        (["_commands", "_torch_files", "_check"], ["check", "--", "true", "{out}"], "_checkpointer"),
+        (["_commands", "_torch_files", "_history"], ["fork", "a", "b", "--step=1"], "_checkpointer"),
     ],
 )
 def test_a_command_names_the_folder_that_it_lacks(tmp_path, parts, words, needed):

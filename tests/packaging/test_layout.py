@@ -13,15 +13,14 @@ from .projects import NAMES, folder, metadata, source
 # For each folder, the others that it may import as it is loaded, beside the core's own files.
 MAY_IMPORT = {
     "dt_ckpt": {
-        "_check": {"_checkpointer", "_torch_files"},
         "_checkpointer": {"_torch_files"},
-        "_history": {"_checkpointer", "_torch_files", "_mirror"},
-        "_commands": {"_history", "_torch_files"},
+        "_history": {"_checkpointer", "_torch_files"},
+        "_commands": {"_torch_files"},
         "_mirror": {"_checkpointer", "_torch_files"},
         "_sharded": {"_checkpointer", "_torch_files"},
         "_upgrade": {"_checkpointer", "_torch_files"},
     },
-    "dt_dist": {"_history": {"_checkpointer", "_torch_files", "_mirror"}, "_commands": {"_history", "__init__"}},
+    "dt_dist": {"_commands": {"__init__"}},
     "dt_log": {},
     "dt_rand": {
         "_streaming": {"_loaders"},

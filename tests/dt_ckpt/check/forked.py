@@ -6,7 +6,7 @@ import sys
 import types
 import warnings
 
-from dt_ckpt._check import check, probe, report
+from dt_ckpt._check import check, compare, probe, report
 from dt_ckpt._check.records import ENVIRONMENT_VARIABLE
 from dt_ckpt._check.runs import Runner
 
@@ -23,9 +23,7 @@ def run_script(rank, words, is_checked=True):
     runpy.run_path(words[0], run_name="__main__")
 
 
-def check_forked(ranks, monkeypatch, words, size=1, **options):
-    """The JSON, and the text."""
-
+def _fork_the_commands(ranks, monkeypatch, size):
     def run(self, words, settings, records):
         env = {ENVIRONMENT_VARIABLE: settings}
         outcomes = ranks.outcomes(size, run_script, words, group=False, env=lambda _: env, until_first=True)
@@ -33,5 +31,18 @@ def check_forked(ranks, monkeypatch, words, size=1, **options):
         return int(any(outcome.error or outcome.status for outcome in outcomes))
 
     monkeypatch.setattr(Runner, "_run", run)
+
+
+def compare_forked(ranks, monkeypatch, first, second, size=1, steps=None):
+    """The JSON, and the text."""
+    _fork_the_commands(ranks, monkeypatch, size)
+    commands = [list(map(str, words)) for words in (first, second)]
+    found = compare.compare(commands, steps=steps, one_at_a_time=True, timeout=60)
+    return found.as_json(), "\n".join(found.as_lines())
+
+
+def check_forked(ranks, monkeypatch, words, size=1, **options):
+    """The JSON, and the text."""
+    _fork_the_commands(ranks, monkeypatch, size)
     findings = check.check([str(word) for word in words], timeout=60, **options)
     return report.as_json(findings), "\n".join(report.as_lines(findings))

@@ -121,3 +121,26 @@ def test_a_right_script_is_exact_and_an_omission_is_named(ranks, monkeypatch, tm
     assert (found["verdict"], first["name"]) == ("diverges", name), text
     assert fix in first["fix"]
     assert "=" in (START + source).splitlines()[first["line"] - 1]
+
+
+STOCK_TRAINER = """
+import transformers
+
+class Net(nn.Linear):
+    def forward(self, x):
+        return {"loss": super().forward(x).square().mean()}
+
+args = transformers.TrainingArguments(
+    out, per_device_train_batch_size=4, num_train_epochs=2, save_steps=3, report_to="none", use_cpu=True
+)
+transformers.Trainer(Net(4, 4), args, train_dataset=[{"x": x} for x in data]).train(resume_from_checkpoint=resumes)
+"""
+
+
+@HEAVY
+def test_a_stock_trainer_is_exact_and_its_epochs_end_where_they_do(ranks, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    path = script(tmp_path, START + STOCK_TRAINER, "train.py")
+    found, text = check_forked(ranks.over_gloo(), monkeypatch, [path, "{out}"], resume_with=["resume"])
+    assert (found["verdict"], found["left_out"]) == ("exact", []), text
+    assert "steps 3, 6 (the end of an epoch) and 9." in text

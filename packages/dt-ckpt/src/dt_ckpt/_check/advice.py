@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
-from .records import Framework
+from . import first_difference
+from .records import Framework, Script
 
 Cause = Literal[
     "not saved",  # an object or a generator
@@ -13,7 +14,6 @@ Cause = Literal[
     "global RNG",
     "gradient",
     "batch",
-    "temporary",
     "constant",
     "no seed",
     "differs later",
@@ -26,7 +26,6 @@ _FOR_ALL: dict[Cause, str] = {
     "global RNG": "save it on each rank, and restore it last, just before the loop",
     "gradient": "save only after optimizer.step(), or save the gradients too",
     "batch": "the data does not continue where it was: save the loader's position and random state",
-    "temporary": "each step sets it, so something that it is computed from differs",
     "constant": "it depends on what the resume has done: set it before that, or save it",
     "no seed": "it differs at each start of the script: seed what it is drawn from",
     "changed outside": "it is in state, but it changes after save() or resume(), or its state_dict() omits it",
@@ -52,3 +51,30 @@ def advice_for(cause: Cause, owner: str, framework: Framework) -> str:
     """``owner`` is the name of what would have to be saved."""
     text = (_FOR_ALL | _WITH_DT)[cause] if framework == "dt" else _FOR_ALL.get(cause, _HOW_TO_SAVE[framework])
     return text.replace("{owner}", owner)
+
+
+_FOR_AN_OPERATION: dict[first_difference.Cause, str] = {
+    "weights": "Save it, and load it when you resume. Nothing may change it after that.",
+    "rounding": "Save it in the type that it is trained in.",
+    "moment": "Save the optimizer's state after its step, and load it when you resume.",
+    "rng": "Save that state on each rank, and restore it last, just before the loop.",
+    "draw": "Both runs must make the same draws after the save. Skip that line on a resume, or save before it.",
+    "mode": "Call train() or eval() at the start of each step, or after each evaluation.",
+    "batch": "Save the loader's position and random state, or the batch if the loop fetches it a step ahead.",
+}
+_FOR_AN_OPERATION_WITH_DT: dict[first_difference.Cause, str] = {
+    "weights": "Put its module in state, and change nothing in it after resume().",
+    "moment": "Put the optimizer in state, and save after its step.",
+    "rng": "Put your own generators in state. Call resume() just before the loop, and save() last in the step.",
+    "draw": "Call resume() last, just before the loop, and save() last in the step.",
+    "batch": "Put a ResumableLoader or a step_loader in state, or the batch if the loop fetches it a step ahead.",
+}
+
+
+def advice_on(cause: first_difference.Cause, script: Script) -> str | None:
+    """For the first operation that differs. None where only a lost variable can tell what to do."""
+    if cause == "batch" and script.has_persistent_workers:
+        return (
+            "The loader's persistent workers keep RNG states that no checkpoint holds: pass persistent_workers=False."
+        )
+    return (_FOR_AN_OPERATION | (_FOR_AN_OPERATION_WITH_DT if script.framework == "dt" else {})).get(cause)

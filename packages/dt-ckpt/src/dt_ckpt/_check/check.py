@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from .advice import advice_on
+from .first_difference import FirstDifference
 from .graphs import Labels
 from .records import Save, Script
 from .resume import Divergence, Resume
@@ -36,10 +38,18 @@ class Findings:
     tried: list[Save] = dataclasses.field(default_factory=list)
     difference: Difference | None = None
     noise: str | None = None  # the first value in which two resumes from one save differ
-    suspects: list[Suspect] = dataclasses.field(default_factory=list)  # most likely first
+    suspects: list[Suspect] = dataclasses.field(default_factory=list)
     cleared: set[Labels] = dataclasses.field(default_factory=set)  # those that have turned out to be timers or random
     left_out: list[str] = dataclasses.field(default_factory=list)
     error: str | None = None  # of the resumed run
+    first_operation: tuple[int, FirstDifference] | None = None  # with its step
+    not_loaded: list[int] = dataclasses.field(default_factory=list)  # the steps of saves that the script passed over
+
+    @property
+    def is_explained(self) -> bool:
+        """Whether there is something that the user can act on."""
+        has_advice = self.first_operation is not None and advice_on(self.first_operation[1].cause, self.script)
+        return bool(self.error or has_advice or any(suspect.explains_a_divergence for suspect in self.suspects))
 
 
 def check(
@@ -67,7 +77,7 @@ def check(
             if findings.outcome == "diverges" or (len(began_again) > 1 and not findings.tried):
                 break
     if not findings.tried:
-        advice = "check --resume-with" if resume_with else "pass --resume-with, with the words that make it resume"
+        advice = "check --resume-with" if resume_with else "pass --resume-with, with the script's resume arguments"
         raise RunError(f"The resumed run began again from the start: {advice}. {began_again[0]}")
     return findings
 
@@ -98,7 +108,10 @@ def _is_ignored(name: str, ignored: Sequence[str]) -> bool:
 
 def _judge(resume: Resume, findings: Findings, ignore: Sequence[str]) -> None:
     """Add what one resume shows."""
-    findings.tried.append(resume.stop)
+    if resume.loaded != resume.stop:
+        findings.not_loaded.append(resume.stop.step)
+    if resume.loaded not in findings.tried:
+        findings.tried.append(resume.loaded)
     divergence = resume.divergence()
     if resume.first.ending in ("failed", "timed out"):
         findings.error = f"The resumed run has {resume.first.ending}. {resume.first.output}"
@@ -107,7 +120,7 @@ def _judge(resume: Resume, findings: Findings, ignore: Sequence[str]) -> None:
     def find_suspects() -> list[Suspect]:
         found = resume.suspects(findings.script, has_diverged=divergence is not None)
         found = [each for each in found if each.labels not in findings.cleared and not _is_ignored(each.name, ignore)]
-        return found if divergence else [suspect for suspect in found if suspect.is_lost]
+        return [suspect for suspect in found if suspect.is_lost or divergence]
 
     # A second resume from the same save tells a divergence from noise, and a lost value from a timer.
     suspects, known = find_suspects(), {suspect.labels for suspect in findings.suspects}
@@ -134,6 +147,18 @@ def _judge(resume: Resume, findings: Findings, ignore: Sequence[str]) -> None:
         )
     else:
         findings.outcome = "diverges"
-        findings.difference = Difference(resume.stop.step, resume.step_of(divergence), divergence.how)
+        findings.difference = Difference(resume.loaded.step, resume.step_of(divergence), divergence.how)
+        if divergence.is_in_the_weights and not findings.script.is_compiled:
+            found = resume.trace(divergence.update)
+            if found and not (findings.noise and found.cause in ("kernel", "collective")):
+                findings.first_operation = resume.step_with(divergence.update), found
         again = {suspect.labels for suspect in suspects}
         findings.suspects = suspects + [earlier for earlier in findings.suspects if earlier.labels not in again]
+        if findings.first_operation is not None:  # a batch that differs is either the cause, or follows from it
+            batches = [suspect for suspect in findings.suspects if suspect.cause == "batch"]
+            others = [suspect for suspect in findings.suspects if suspect.cause != "batch"]
+            findings.suspects = batches + others if findings.first_operation[1].cause == "batch" else others
+            if findings.first_operation[1].cause == "draw":  # it has been restored
+                findings.suspects = [suspect for suspect in findings.suspects if suspect.cause != "global RNG"]
+        if findings.is_explained:  # what each start sets once, such as its first step, is then beside the point
+            findings.suspects = [suspect for suspect in findings.suspects if suspect.explains_a_divergence]

@@ -4,20 +4,33 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import json
+import pickle
+import random
+import sys
 import time
 from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
 import torch
 
-from .._checkpointer.rng_states import GLOBAL_GENERATORS, device_generators, get_state
-from .._checkpointer.tensor_checksum import checksum
-from .._torch_files.trees import is_sharded
 from .records import Fingerprint
+from .tensor_checksum import checksum
 
-SCALARS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath, enum.Enum, torch.dtype)
+_numpy: Any = sys.modules.get("numpy")  # torch has imported it, if the script's Python has it
+NUMPY_ARRAYS = (_numpy.ndarray,) if _numpy else ()
+_NUMPY_SCALARS = (_numpy.generic,) if _numpy else ()
+_GENERATORS = (
+    torch.Generator,
+    random.Random,
+    *((_numpy.random.Generator, _numpy.random.RandomState) if _numpy else ()),
+)
+SCALARS = (type(None), bool, int, float, complex, str, bytes, range, PurePath, enum.Enum, torch.dtype, *_NUMPY_SCALARS)
+OTHER_GLOBAL_RNGS = {  # beside torch's
+    **({"NumPy": _numpy.random.rand.__self__} if _numpy else {}),
+    "Python": vars(random)["seed"].__self__,
+}
 _LONGEST_BRIEF = 40
 _CLOCKS = [(clock, clock()) for clock in (time.time, time.perf_counter) if clock() > 1000]  # less could be a loss
 _START_UP_SECONDS = 60
@@ -29,7 +42,7 @@ def _digest(data: bytes) -> str:
 
 def of_scalar(value: object) -> Fingerprint:
     """Fingerprint a scalar by its ``repr``, which tells all floats apart."""
-    value = value.item() if issubclass(type(value), np.generic) else value  # type: ignore[attr-defined]
+    value = value.item() if issubclass(type(value), _NUMPY_SCALARS) else value  # type: ignore[attr-defined]
     text = repr(value)
     brief = text if len(text) <= _LONGEST_BRIEF else f"{text[: _LONGEST_BRIEF - 3]}..."
     if isinstance(value, float):
@@ -40,9 +53,9 @@ def of_scalar(value: object) -> Fingerprint:
 def local_part(value: Any) -> Any:
     """A tensor or an array, as this rank holds it and without autograd."""
     if not issubclass(type(value), torch.Tensor):
-        return np.asarray(value)
+        return _numpy.asarray(value)
     tensor = value.detach()
-    return tensor.to_local() if is_sharded(tensor) else tensor
+    return tensor.to_local() if hasattr(type(tensor), "to_local") else tensor
 
 
 def first_part(array: Any, most_bytes: int) -> Any:
@@ -56,7 +69,7 @@ def first_part(array: Any, most_bytes: int) -> Any:
 def of_array(array: Any, shape: tuple[int, ...]) -> Fingerprint:
     """Fingerprint the ``local_part`` of a tensor or an array, or the ``first_part`` of that."""
     label = f"{str(array.dtype).removeprefix('torch.')}{list(shape)}"
-    if isinstance(array, np.ndarray):
+    if isinstance(array, NUMPY_ARRAYS):
         if array.dtype.kind not in "biufc":
             return Fingerprint(of_scalar(array.tolist()).digest, label)
         array = torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
@@ -71,17 +84,30 @@ def of_array(array: Any, shape: tuple[int, ...]) -> Fingerprint:
     return Fingerprint(label + digest, f"{label} of norm {norm:.6g}")
 
 
-def of_generator(generator: object) -> Fingerprint:
+def is_generator(value: object) -> bool:
+    """Whether it is a random generator that has a state."""
+    return issubclass(type(value), _GENERATORS) and not issubclass(type(value), random.SystemRandom)
+
+
+def of_generator(generator: Any) -> Fingerprint:
     """Fingerprint a generator's state."""
-    digest = _digest(repr(get_state(generator)).encode())
+    if isinstance(generator, torch.Generator):
+        digest = f"{checksum([generator.get_state()]):08x}"
+    elif isinstance(generator, random.Random):
+        digest = _digest(pickle.dumps(generator.getstate()))
+    else:
+        state = (
+            generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(legacy=False)
+        )
+        digest = _digest(json.dumps(state, default=lambda array: array.tobytes().hex()).encode())
     return Fingerprint(digest, f"state {digest[:6]}")
 
 
 def of_global_rngs() -> dict[str, Fingerprint]:
     """Fingerprint the global RNG states, by their names in a report."""
-    generators: dict[str, object] = {name: GLOBAL_GENERATORS[name.lower()] for name in ("torch", "NumPy", "Python")}
+    generators: dict[str, object] = {"torch": torch.default_generator, **OTHER_GLOBAL_RNGS}
     if torch.cuda.is_initialized():
-        for index, generator in enumerate(device_generators(torch.cuda)):
+        for index, generator in enumerate(torch.cuda.default_generators):
             if index == torch.cuda.current_device():
                 generators["CUDA"] = generator
             elif torch.cuda.memory_reserved(index):
@@ -90,9 +116,9 @@ def of_global_rngs() -> dict[str, Fingerprint]:
 
 
 def of_weights(tensors: Iterable[torch.Tensor]) -> str:
-    """A checksum that is cheap enough for every step."""
+    """A checksum that is cheap enough for every step. The tensors' order does not count."""
     dense = (tensor for tensor in map(local_part, tensors) if tensor.layout == torch.strided and not tensor.is_meta)
-    return f"{checksum(dense):08x}"
+    return _digest(repr(sorted(checksum([tensor]) for tensor in dense)).encode())
 
 
 def is_clock_reading(value: object) -> bool:

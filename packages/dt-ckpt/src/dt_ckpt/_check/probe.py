@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import json
+import math
 import os
 import shutil
 import sys
@@ -16,12 +17,13 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .._torch_files.trees import leaves
 from . import fingerprints
 from .loops import callers, loops_around
+from .operations import OperationTracer
 from .records import (
     ENVIRONMENT_VARIABLE,
     FORWARD,
@@ -39,7 +41,8 @@ from .saves import RunFolder
 from .stops import StopChooser
 from .torch_internals import has_compiled, never_compiled
 from .tracing import Tracer
-from .walk import UserCode, read_variables
+from .user_code import UserCode
+from .walk import read_variables
 
 _WAIT_TO_BE_KILLED_SECONDS = 60
 _POLL_SECONDS = 0.001
@@ -53,10 +56,11 @@ _FRAMEWORKS: dict[str, Framework] = {
 def install() -> _Probe:
     """Start to watch this process. A ``Checkpointer`` reports to the result."""
     settings = Settings(**json.loads(os.environ[ENVIRONMENT_VARIABLE]))
-    probe = _UnbrokenProbe(settings) if settings.unbroken is None else _ResumedProbe(settings)
+    kind = _ComparedProbe if settings.is_compared else _UnbrokenProbe if settings.unbroken is None else _ResumedProbe
+    probe = kind(settings)
     register_optimizer_step_pre_hook(never_compiled(probe.before_step))
     register_optimizer_step_post_hook(never_compiled(probe.after_step))
-    probe.tracer.start()
+    probe.start()
     return probe
 
 
@@ -67,7 +71,7 @@ def _rank_and_size() -> tuple[int, int]:
 
 
 class _Probe:
-    """What the probes of the unbroken run and of a resumed one have in common."""
+    """What the probes of a compared, an unbroken and a resumed run have in common."""
 
     def __init__(self, settings: Settings, loops: list[Loop], update: int) -> None:
         self.tracer = Tracer(self, loops)
@@ -81,6 +85,17 @@ class _Probe:
         self._entries: list[object] = []  # of a Checkpointer's state
         self._saved_step: int | None = None  # as a Checkpointer was told
         self._has_checkpointer = False
+        self._written: collections.deque[object] = collections.deque(maxlen=3)  # what torch.save has last been given
+        self._operations: OperationTracer | None = None
+        self._script: Script | None = None
+
+    def start(self) -> None:
+        self.tracer.start()
+        self._trace_if_due(0)
+
+    def _trace_if_due(self, update: int) -> None:
+        if self._settings.traced_after == update:
+            self._operations = OperationTracer(self._user)
 
     @functools.cached_property
     def _user(self) -> UserCode:
@@ -103,7 +118,7 @@ class _Probe:
             return
         moment = Moment(self._update, self._pause, name, is_recorded=self._wants_variables(name))
         if moment.is_recorded:
-            variables = read_variables(frame, self._user, self._entries, inputs)
+            variables = read_variables(frame, self._user, self._entries, inputs, self._written)
             self._records.write_variables(_rank_and_size()[0], moment, variables)
             self._log("moment", moment)
         self._moments.append(name)
@@ -121,6 +136,9 @@ class _Probe:
     def on_loader(self, loader: object) -> None:
         pass
 
+    def on_torch_save(self, content: object) -> None:
+        self._written.append(content)
+
     def on_forward(self, frame: FrameType, inputs: object) -> None:
         self._reach(FORWARD, frame, inputs)
 
@@ -135,13 +153,31 @@ class _Probe:
             )
         self._depth += 1
         if self._depth == 1:
-            self._before = _checksum_of(optimizer)
+            self._before = "" if self._settings.is_compared else self._checksum_of(optimizer)
+            if self._operations is not None:
+                self._operations.before_step(optimizer)
 
     def after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         self._depth -= 1
         if self._depth == 0:
             self._has_optimizer = True
-            self._note_update(_checksum_of(optimizer), id(optimizer), sys._getframe())
+            if self._operations is not None and (trace := self._operations.finish(optimizer)):
+                self._records.write_trace(_rank_and_size()[0], trace)
+            self._operations = None
+            self._note_update(self._checksum_of(optimizer), id(optimizer), sys._getframe())
+            self._trace_if_due(self._update)
+
+    def _checksum_of(self, optimizer: Optimizer) -> str:
+        """Of two compared programs, only one may give its optimizer the frozen parameters too."""
+        parameters = [each for group in optimizer.param_groups for each in group["params"] if not is_lazy(each)]
+        if self._settings.is_compared:
+            parameters = [each for each in parameters if each.grad is not None] or parameters
+        return fingerprints.of_weights(parameters)
+
+    def _end_the_update(self, *, is_last: bool = False) -> None:
+        self._log("done", [self._update, _rank_and_size()[1]])
+        if is_last or self._update >= (self._settings.last_update or math.inf):
+            self._halt("halted")
 
     def _note_update(self, after: str, optimizer: int, frame: FrameType) -> None:
         raise NotImplementedError
@@ -151,7 +187,8 @@ class _Probe:
     def created(self, folder: Path) -> None:
         self._has_checkpointer = True
         if not folder.resolve().is_relative_to(self._settings.out):
-            self._halt("refused", f"The script keeps its checkpoints in {folder}, which is not under {{out}}.")
+            advice = "Put {out} where the command takes the run's folder."
+            self._halt("refused", f"The script keeps its checkpoints in {folder}, which is not under {{out}}. {advice}")
 
     def resumed(self, step: int, entries: list[object]) -> None:
         self._entries = entries
@@ -168,20 +205,47 @@ class _Probe:
             self._begin_pause()
 
 
-def _checksum_of(optimizer: Optimizer) -> str:
-    groups = optimizer.param_groups
-    return fingerprints.of_weights(
-        each for group in groups for each in group["params"] if not torch.nn.parameter.is_lazy(each)
-    )
+def _leaves(value: object) -> list[object]:
+    found, seen = [value], {id(value)}
+    for each in found:  # it grows
+        for item in (
+            each.values()
+            if isinstance(each, dict)
+            else each
+            if isinstance(each, list | tuple | collections.deque)
+            else ()
+        ):
+            if id(item) not in seen:
+                seen.add(id(item))
+                found.append(item)
+    return found
 
 
 def _checksum_of_entries(entries: list[object]) -> str:
-    values = leaves([dict(entry.state_dict()) if isinstance(entry, torch.nn.Module) else entry for entry in entries])
-    return fingerprints.of_weights(value for _, value in values if isinstance(value, torch.Tensor))
+    values = _leaves([dict(entry.state_dict()) if isinstance(entry, torch.nn.Module) else entry for entry in entries])
+    return fingerprints.of_weights(value for value in values if isinstance(value, torch.Tensor))
 
 
 def _has_an_optimizer(entries: list[object]) -> bool:
-    return any(isinstance(value, Optimizer) for _, value in leaves(entries))
+    return any(isinstance(value, Optimizer) for value in _leaves(entries))
+
+
+class _ComparedProbe(_Probe):
+    """It records only the weights."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, loops=[], update=0)
+
+    def start(self) -> None:
+        self._trace_if_due(0)
+
+    def _note_update(self, after: str, optimizer: int, frame: FrameType) -> None:
+        self._update += 1
+        if (script := Script(_rank_and_size()[1], "torch", has_compiled(), False, [])) != self._script:
+            self._script = script
+            self._log("script", script)
+        self._log("update", Update(self._update, "", after))
+        self._end_the_update()
 
 
 class _UnbrokenProbe(_Probe):
@@ -194,8 +258,8 @@ class _UnbrokenProbe(_Probe):
         super().__init__(settings, loops=[], update=0)
         self._is_recording = False  # whether there has been a save since the last update
         self._steps: collections.Counter[int] = collections.Counter()  # by optimizer
-        self._script: Script | None = None
         self._training_loader = 0  # its id
+        self._has_persistent_workers = False
         self._epochs, self._has_ended_an_epoch, self._has_gradients = 0, False, False
         self._saves = 0
         self._spare_copies: collections.deque[Path] = collections.deque()
@@ -220,6 +284,7 @@ class _UnbrokenProbe(_Probe):
     def on_loader(self, loader: object) -> None:
         if self._update == 0:
             self._training_loader = id(loader)
+            self._has_persistent_workers = bool(getattr(loader, "persistent_workers", False))
         elif id(loader) == self._training_loader:
             self._end_an_epoch()
 
@@ -278,6 +343,7 @@ class _UnbrokenProbe(_Probe):
             ends_an_epoch=self._has_ended_an_epoch,
             has_gradients=self._has_gradients,
             size=size,
+            path=self._folder.path_of_the_save(),
         )
         self._log("save", save)
         if not is_chosen:  # the latest few are kept, since the check resumes from the last one that a step follows
@@ -308,8 +374,8 @@ class _UnbrokenProbe(_Probe):
         self._describe_the_script(frame)
         self._log("update", Update(self._update, self._before, after))
         self._reach(UPDATED, frame)
-        if self._is_recording and _rank_and_size()[0] == 0 and self._chooser.has_enough():
-            self._halt("halted")
+        may_end = self._is_recording and _rank_and_size()[0] == 0 and self._settings.last_update is None
+        self._end_the_update(is_last=may_end and self._chooser.has_enough())
         self._is_recording = self._has_ended_an_epoch = self._has_gradients = False
         self._begin_pause()
 
@@ -325,7 +391,9 @@ class _UnbrokenProbe(_Probe):
         framework: Framework = "accelerate" if "accelerate" in packages else "torch"
         framework = next((_FRAMEWORKS[name] for name in packages if name in _FRAMEWORKS), framework)
         framework = "dt" if self._has_checkpointer else framework
-        self._script = Script(_rank_and_size()[1], framework, has_compiled(), self.tracer.loops)
+        self._script = Script(
+            _rank_and_size()[1], framework, has_compiled(), self._has_persistent_workers, self.tracer.loops
+        )
         self._log("script", self._script)
 
 
@@ -337,7 +405,7 @@ class _ResumedProbe(_Probe):
         self._unbroken.refresh()
         script = self._unbroken.script()
         super().__init__(settings, script.loops if script else [], update=-1)
-        self._last = last = settings.last_update
+        last = settings.last_update
         recorded = [moment.update for moment in self._unbroken.moments(0) if moment.name == UPDATED]
         self._compared = {settings.saved_after + 1, last or max(recorded, default=0)}  # the updates
         self._has_read = False
@@ -362,7 +430,6 @@ class _ResumedProbe(_Probe):
         self._update += 1
         self._log("update", Update(self._update, self._before, after))
         self._reach(UPDATED, frame)
-        if self._last is not None and self._update >= self._last:
-            self._halt("halted")
+        self._end_the_update()
         self._pause, self._moments = self._pause + 1, []
         sys.settrace(None)

@@ -1,4 +1,4 @@
-"""What the resume check tells the script that it runs, and what the script's ranks write back. Needs no torch.
+"""What the commands tell the script that they run, and what the script's ranks write back. Needs no torch.
 
 An *update* is one call of an optimizer's ``step``. They are counted from the start of the unbroken run, also in a
 resumed one. A *moment* is a point between two updates that both runs can reach: the start of a loop's body, the exit
@@ -32,7 +32,10 @@ class Settings(NamedTuple):
     # For a resumed one.
     unbroken: str | None = None  # that run's records
     saved_after: int = 0  # the update that the save followed
+    # For any.
+    is_compared: bool = False  # whether only its weights are of interest, and not its saves
     last_update: int | None = None  # after which to end
+    traced_after: int | None = None  # the update after which to trace until the next; 0 means from the start
 
 
 class Loop(NamedTuple):
@@ -66,6 +69,7 @@ class Save(NamedTuple):
     ends_an_epoch: bool
     has_gradients: bool  # whether a forward pass lies between that update and it
     size: int  # of the folder, in bytes
+    path: str  # of its file or folder
 
 
 class Moment(NamedTuple):
@@ -83,6 +87,7 @@ class Script(NamedTuple):
     world_size: int
     framework: Framework
     is_compiled: bool
+    has_persistent_workers: bool
     loops: list[Loop]
 
 
@@ -120,6 +125,7 @@ class Node:
     children: dict[str, int] = dataclasses.field(default_factory=dict)  # by what leads there, such as ".lr" or "[0]"
     lines: dict[str, tuple[str, int]] = dataclasses.field(default_factory=dict)  # where children are first assigned
     is_saved: bool = False  # whether the Checkpointer holds it, or something that leads to it
+    is_written: bool = False  # whether it has been given to torch.save
 
     @property
     def is_plain(self) -> bool:
@@ -134,11 +140,56 @@ class Variables(NamedTuple):
     left_out: list[str]
 
 
+class Value(NamedTuple):
+    """One argument of an operation: a tensor, or a number or another setting."""
+
+    argument: str  # its name in the operation's schema
+    digest: str  # of a tensor's type, shape and bits; any other value as text
+    memory: int | None = None  # the number of a tensor's storage
+    writer: int | None = None  # the last traced operation that has written there
+
+
+class Operation(NamedTuple):
+    """One call of a torch kernel."""
+
+    name: str
+    file: str  # of the innermost frame in the user's code
+    line: int
+    code: str  # that line's text
+    called_from: str  # the place of the user's frame before that, if there is one
+    inputs: list[Value]
+    outputs: list[Value]
+    rng: list[str] | None  # the name and the state of the generator that it has drawn from
+    other_rngs: dict[str, str]  # the states of NumPy's and Python's
+    is_collective: bool  # whose outputs are unknown, since it ends later
+    is_in_the_step: bool  # of the optimizer
+
+
+class Named(NamedTuple):
+    """A parameter, a buffer, or an optimizer's moment, as it was before the optimizer's step."""
+
+    name: str
+    kind: Literal["weights", "moment"]
+    digest: str
+    rounded: dict[str, str]  # its digests after a trip through each shorter type
+
+
+class Trace(NamedTuple):
+    """The operations from one update, or from the start, to the end of the next."""
+
+    operations: list[Operation]
+    last_writers: list[int]  # of the updated parameters
+    named: dict[int, Named]  # by storage
+    modes: dict[str, str]  # of each module: "in train()" or "in eval()"
+    settings: dict[str, str]  # the optimizer's
+    surroundings: dict[str, str]  # by which kernels are chosen
+
+
 class Records:
     """The files of one start: each rank's log of events and its variables at some moments, and the folder's copies.
 
-    An event is an ``Update``, a ``Save``, a ``Moment`` or a ``Script``, or one of the words "halted" and "refused", or
-    "read" once the rank has opened a file in the run's folder.
+    An event is an ``Update``, a ``Save``, a ``Moment`` or a ``Script``, or one of the words "halted" and "refused",
+    "read" once the rank has opened a file in the run's folder, or "done" once all about an update is recorded.
     """
 
     def __init__(self, folder: str | Path) -> None:
@@ -203,3 +254,22 @@ class Records:
         """Read the variables of a moment that ``moments`` lists."""
         graph, left_out = json.loads(self._variables_path(rank, moment).read_text())
         return Variables([Node(**fields) for fields in graph], left_out)
+
+    def write_trace(self, rank: int, trace: Trace) -> None:
+        """Store a rank's trace."""
+        (self.folder / f"trace.{rank}").write_text(json.dumps(trace))
+
+    def traces(self) -> dict[int, Trace]:
+        """The traces by rank."""
+        return {int(path.suffix[1:]): _as_trace(*json.loads(path.read_text())) for path in self.folder.glob("trace.*")}
+
+
+def _as_trace(operations: list[Any], last_writers: list[int], named: dict[str, Any], *rest: Any) -> Trace:
+    def as_operation(fields: list[Any]) -> Operation:
+        raw = Operation(*fields)
+        return raw._replace(
+            inputs=[Value(*each) for each in raw.inputs], outputs=[Value(*each) for each in raw.outputs]
+        )
+
+    by_memory = {int(memory): Named(*fields) for memory, fields in named.items()}
+    return Trace(list(map(as_operation, operations)), last_writers, by_memory, *rest)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 
-from .._checkpointer.sync.rank_errors import name_ranks
 from .._core.errors import truncated_list
-from .advice import advice_for
+from .advice import advice_for, advice_on
 from .check import Findings
+from .first_difference import FirstDifference
 from .stops import END_OF_EPOCH
 from .suspects import Suspect
 
+ONLY_THE_STEP = "Only the step can be named, since tracing would change what torch.compile has compiled."
 _MOST_SUSPECTS = 12  # that are printed
 
 
@@ -20,6 +21,11 @@ def _listed(words: list[str]) -> str:
 
 def _fix(suspect: Suspect, findings: Findings) -> str:
     return advice_for(suspect.cause, suspect.owner, findings.script.framework)
+
+
+def as_divergence(step: int, found: FirstDifference | None) -> dict[str, object]:
+    """For JSON. If only the step is known, the other fields are None."""
+    return {"step": step, **(found._asdict() if found else dict.fromkeys(FirstDifference._fields))}
 
 
 def as_json(findings: Findings) -> dict[str, object]:
@@ -46,6 +52,8 @@ def as_json(findings: Findings) -> dict[str, object]:
         "first_difference": findings.noise
         if findings.outcome == "not deterministic"
         else difference and difference.how,
+        "divergence": findings.first_operation and as_divergence(*findings.first_operation),
+        "not_loaded": findings.not_loaded,
         "suspects": suspects,
         "left_out": findings.left_out,
         "error": findings.error,
@@ -60,12 +68,20 @@ def as_lines(findings: Findings) -> list[str]:
         )
     )
     saves = "save after step" if len(steps) == 1 else "saves after steps"
-    lines = [f"Resumed from the {saves} {_listed(steps)}.", *_outcome(findings), *_table(findings)]
-    is_explained = findings.error or any(suspect.explains_a_divergence for suspect in findings.suspects)
-    if findings.outcome == "diverges" and not is_explained:
+    lines = [
+        f"Resumed from the {saves} {_listed(steps)}.",
+        *_outcome(findings),
+        *_evidence(findings),
+        *_table(findings),
+    ]
+    if findings.outcome == "diverges" and not findings.is_explained:
         lines.append(_without_suspects(findings))
-    if findings.left_out and findings.outcome != "exact":
-        lines.append(f"Left out of the search for suspects: {truncated_list(findings.left_out)}.")
+        lines += [f"Left out of the search: {truncated_list(findings.left_out)}."] * bool(findings.left_out)
+    if findings.not_loaded:
+        lines.append(
+            f"Not tried: the saves after steps {truncated_list(findings.not_loaded)}, since the script has loaded an "
+            "earlier one. To give it each save's path, write {save} in --resume-with."
+        )
     return lines
 
 
@@ -92,8 +108,17 @@ def _outcome(findings: Findings) -> list[str]:
     return [f"From step {difference.resumed_from}, the resumed run diverges: {difference.how}."]
 
 
+def _evidence(findings: Findings) -> list[str]:
+    if findings.first_operation is None:
+        is_compiled = findings.outcome == "diverges" and findings.script.is_compiled and not findings.error
+        return [ONLY_THE_STEP] if is_compiled else []
+    step, found = findings.first_operation
+    lines = [found.in_words(step, has_ranks=findings.script.world_size > 1), advice_on(found.cause, findings.script)]
+    return [*filter(None, lines), *["These values differ after the resume:"] * bool(findings.suspects)]
+
+
 def _without_suspects(findings: Findings) -> str:
-    text = "Nothing that the check can see was lost."
+    text = "No variable that the check can see was lost."
     if findings.script.is_compiled:
         text += " If shapes vary, torch.compile picks kernels by those that it has seen: pass it dynamic=True or False."
     if findings.script.world_size > 2:
@@ -105,9 +130,9 @@ def _table(findings: Findings) -> list[str]:
     lines = []
     for suspect in findings.suspects[:_MOST_SUSPECTS]:
         where = f"{os.path.basename(suspect.line[0])}, line {suspect.line[1]}" if suspect.line else suspect.where
-        ranks = f", on {name_ranks(suspect.ranks)}" if findings.script.world_size > 1 else ""
+        ranks = f", on rank {truncated_list(suspect.ranks)}" if findings.script.world_size > 1 else ""
         values = f"{suspect.unbroken} before, {suspect.resumed} after the resume"
-        lines.append(f"  {suspect.name}: {'not restored' if suspect.unbroken.startswith('state ') else values}")
+        lines.append(f"  {suspect.name}: {'another state' if suspect.unbroken.startswith('state ') else values}")
         lines.append(f"      {where}{ranks}: {_fix(suspect, findings)}")
     if len(findings.suspects) > _MOST_SUSPECTS:
         lines.append(f"  and {len(findings.suspects) - _MOST_SUSPECTS} more, which --json lists")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import suspects as _suspects
+from .first_difference import FirstDifference, RunNames, explain
 from .graphs import Labels, pairs
 from .records import FORWARD, UPDATED, Moment, Records, Save, Script
 from .runs import Runner, Start
@@ -17,6 +19,7 @@ class Divergence(NamedTuple):
 
     update: int
     how: str
+    is_in_the_weights: bool = False
 
 
 class Resume:
@@ -33,9 +36,30 @@ class Resume:
         self.first = self._start(f"resuming from step {stop.step}")
 
     def _start(self, title: str) -> Start:
-        records, stop = self._unbroken, self.stop
-        options = {"unbroken": str(records.folder), "saved_after": stop.update, "last_update": self._last_update}
-        return self._runner.start(title, records.copy_of(stop.number), **options)
+        return self._runner.resume(title, self._unbroken, self.stop, last_update=self._last_update)
+
+    @property
+    def loaded(self) -> Save:
+        """The save whose weights the script has begun with. Its resume arguments may name an earlier one."""
+        first = self.first.records.updates()[:1]
+        earlier = [save for save in self._unbroken.saves() if first and save.update == first[0].number - 1]
+        return earlier[-1] if earlier and earlier[-1].update < self.stop.update else self.stop
+
+    def trace(self, update: int) -> FirstDifference | None:
+        """Run both again up to this update, and trace it. The resume is from the new run, which may have no seed."""
+        title = "tracing the step that differs"
+        options: dict[str, Any] = {"last_update": update, "traced_after": update - 1}
+        unbroken = self._runner.start(f"{title}, unbroken", resume_at=[self.stop.step], **options).records
+        if not (saves := [save for save in unbroken.saves() if save.number == self.stop.number and save.is_chosen]):
+            return None
+        if self.first.records.updates()[0].number == update:
+            options["traced_after"] = 0
+        resumed = self._runner.resume(f"{title}, resumed", unbroken, saves[0], **options).records
+        ours, theirs = (
+            [records.updates(rank)[-1:] for rank in unbroken.ranks_with("update")] for records in (unbroken, resumed)
+        )
+        labels = RunNames("the unbroken run", "the resumed run")
+        return explain(unbroken.traces(), resumed.traces(), labels) if ours != theirs else None
 
     def began_again(self, *, has_resume_words: bool) -> bool:
         """With no seed, new weights match nothing. Then it has begun again if it has not even opened a file."""
@@ -51,6 +75,10 @@ class Resume:
             (save.step for save in self._unbroken.saves() if save.update >= divergence.update), self.stop.step + 1
         )
 
+    def step_with(self, update: int) -> int:
+        """The step that makes an update, as the user counts. A step may have one for each of several optimizers."""
+        return self.stop.step + math.ceil((update - self.stop.update) * min(self.stop.step / self.stop.update, 1))
+
     def divergence(self) -> Divergence | None:
         """Where it diverges from the unbroken run, on any rank."""
         return min(self._divergences(self._unbroken, self.first.records), default=None)
@@ -64,10 +92,10 @@ class Resume:
                 if update.number not in by_number:
                     yield Divergence(update.number, "it trains on where the unbroken run has ended")
                 elif update.before != by_number[update.number].before and update is updates[0]:
-                    yield Divergence(update.number, "the weights are not those that the run had")
+                    yield Divergence(update.number, "the weights are not those that the run had", True)
                 elif update != by_number[update.number]:
                     steps = update.number - updates[0].number + 1
-                    yield Divergence(update.number, f"the weights differ after {steps} optimizer step(s)")
+                    yield Divergence(update.number, f"the weights differ after {steps} optimizer step(s)", True)
             if (reached := updates[-1].number if updates else self.stop.update) < last:
                 yield Divergence(reached + 1, "it ends before the unbroken run does")
 

@@ -8,12 +8,12 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .processes import end_all
-from .records import ENVIRONMENT_VARIABLE, Records, Settings
+from .records import ENVIRONMENT_VARIABLE, Records, Save, Settings
 
 _PROGRESS_SECONDS = 30
 _OTHER_RANKS_SECONDS = 20  # to finish their records, once rank 0 has
@@ -32,11 +32,6 @@ class Start(NamedTuple):
     output: str  # its last lines, as a sentence for an error
 
 
-def say(text: str) -> None:
-    """A line of progress."""
-    print(f"dt-ckpt check: {text}", file=sys.stderr, flush=True)
-
-
 def waiting_for(records: Records) -> str:
     """What the unbroken run has yet to show."""
     if not records.events("update"):
@@ -48,7 +43,11 @@ def waiting_for(records: Records) -> str:
 class Runner:
     """Every start gets the same ``{out}``, so that paths do not differ between runs."""
 
-    def __init__(self, command: Sequence[str], resume_with: Sequence[str], scratch: Path, timeout: float) -> None:
+    def __init__(
+        self, command: Sequence[str], resume_with: Sequence[str], scratch: Path, timeout: float, name: str = "check"
+    ) -> None:
+        self.is_enough: Callable[[Records], bool] = lambda records: False  # asked all the time while a command runs
+        self._name = name
         self.out = scratch / "out"
         self._command, self._resume_with = command, resume_with
         self._scratch = scratch
@@ -57,9 +56,18 @@ class Runner:
         (scratch / "hook").mkdir()
         shutil.copy(Path(__file__).with_name("startup.py"), scratch / "hook" / "sitecustomize.py")
 
-    def start(self, title: str, saved: Path | None = None, **options: Any) -> Start:
-        """Run the command in an empty folder, or resume it in a copy of ``saved``. ``options`` are ``Settings``."""
-        say(title)
+    def _say(self, text: str) -> None:
+        sys.stderr.write(f"dt-ckpt {self._name}: {text}\n")
+
+    def resume(self, title: str, unbroken: Records, save: Save, **options: Any) -> Start:
+        """Resume the command in a copy of the folder as it was after that save."""
+        words = [word.replace("{save}", save.path) for word in self._resume_with]
+        options |= {"unbroken": str(unbroken.folder), "saved_after": save.update}
+        return self.start(title, unbroken.copy_of(save.number), words, **options)
+
+    def start(self, title: str, saved: Path | None = None, more_words: Sequence[str] = (), **options: Any) -> Start:
+        """Run the command in an empty folder, or in a copy of ``saved``. ``options`` are ``Settings``."""
+        self._say(title)
         self._starts += 1
         records = Records(self._scratch / f"records-{self._starts}")
         records.folder.mkdir()
@@ -69,15 +77,13 @@ class Runner:
         else:
             shutil.copytree(saved, self.out, symlinks=True)
         settings = Settings(str(Path(__file__).parent.parent), str(self.out), str(records.folder), **options)
-        words = [
-            word.replace("{out}", str(self.out)) for word in [*self._command, *(self._resume_with if saved else ())]
-        ]
+        words = [word.replace("{out}", str(self.out)) for word in [*self._command, *more_words]]
         status = self._run(words, json.dumps(settings._asdict()), records)
         records.refresh()
         output = _last_lines(self._scratch / "output")
         for rank in records.ranks_with("refused"):
             refusal = records.events("refused", rank)[0]
-            raise RunError(f"{refusal} Put {{out}} where the command takes the run's folder. {output}")
+            raise RunError(f"{refusal} {output}")
         if records.events("halted"):
             return Start(records, "halted", output)
         if status is None:
@@ -107,25 +113,29 @@ class Runner:
                 end_all(process, settings)
 
     def _wait(self, process: subprocess.Popen[bytes], records: Records) -> int | None:
-        progress = waiting_for if self._starts == 1 else lambda records: f"{len(records.events('update'))} steps"
+        progress = (
+            waiting_for
+            if self._starts == 1 and self._name == "check"
+            else lambda records: f"{len(records.events('update'))} steps"
+        )
         began = last_line = time.monotonic()
         deadline, has_told_the_size = began + self._timeout, False
         while process.poll() is None and (now := time.monotonic()) < deadline:
             records.refresh()
-            if records.ranks_with("refused") or _have_all_ended(records):
+            if records.ranks_with("refused") or _have_all_ended(records) or self.is_enough(records):
                 return None
             if records.events("halted"):
                 deadline = min(deadline, now + _OTHER_RANKS_SECONDS)
-            if records.saves() and not has_told_the_size:
+            if records.saves() and not has_told_the_size and self._starts == 1:
                 has_told_the_size = True
                 size, free = records.saves()[0].size / 2**20, shutil.disk_usage(self._scratch).free / 2**20
-                say(
+                self._say(
                     f"a save takes {size:,.2f} MiB. The check needs about ten times that in {self._scratch}, where "
                     f"{free:,.0f} MiB are free"
                 )
             if now - last_line > _PROGRESS_SECONDS:
                 last_line = now
-                say(f"after {now - began:.0f} s: {progress(records)}")
+                self._say(f"after {now - began:.0f} s: {progress(records)}")
             time.sleep(0.02)
         return process.returncode
 
@@ -134,8 +144,8 @@ def _have_all_ended(records: Records) -> bool:
     """Whether rank 0 has halted, and the others have recorded that update too."""
     if not records.events("halted"):
         return False
-    last = records.moments(0)[-1:]
-    return all(records.moments(rank)[-1:] == last for rank in records.ranks_with("update"))
+    last, world_size = records.events("done")[-1]
+    return all(any(done >= last for done, _ in records.events("done", rank)[-1:]) for rank in range(world_size))
 
 
 def _last_lines(path: Path) -> str:

@@ -42,6 +42,7 @@ class RunFolder:
     def __init__(self, path: str) -> None:
         self._path = Path(path)
         self._seen = self._listing()
+        self._saved: list[str] = []  # the files of the latest save
         self._always_busy: set[int] = set()
         self._last_copy: tuple[Path, dict[str, _Version]] | None = None
 
@@ -77,13 +78,24 @@ class RunFolder:
         """Whether a file that can hold tensors has been written since the last call."""
         before, self._seen = self._seen, self._listing()
         changed = [path for path, version in self._seen.items() if before.get(path) != version]
-        return any(map(_is_checkpoint, changed))
+        self._saved = list(filter(_is_checkpoint, changed))
+        return bool(self._saved)
+
+    def path_of_the_save(self) -> str:
+        """The folder that its files share, if that is numbered like ``checkpoint-500``, or else its largest file."""
+        files = [path for path in self._saved if path in self._seen] or [str(self._path)]
+        shared = Path(os.path.commonpath(files))
+        if shared != self._path and re.search("[0-9]", shared.name):
+            return str(shared)
+        return max(sorted(files), key=os.path.getsize)
 
     def wait_until_whole(self) -> None:
         """Wait while any process of the command is writing such a file."""
         while any(map(_is_checkpoint, files_open_for_writing(self._path))):
             time.sleep(10 * _POLL_SECONDS)
-        self._seen = self._listing()
+        saved = self._saved
+        self.has_new_save()
+        self._saved = [*saved, *self._saved]
 
     def copy_to(self, target: Path) -> int:
         """Copy the folder, and return its size. What has not changed since the last copy is linked to that."""

@@ -1,4 +1,4 @@
-"""Finds the variables that a resume has lost, and ranks them.
+"""Finds the variables that a resume has lost.
 
 The unbroken run and the resumed one are compared at the first moment after the save that both reach, when their
 weights are still the same. A value that differs there is lost, unless the script sets it afresh before it is used.
@@ -48,8 +48,8 @@ class Evidence(NamedTuple):
         return next((views for views in self.moments if node_at(views.unbroken, (*_INPUT, "[0]"))), None)
 
 
-class Likelihood(enum.IntEnum):
-    """Kinds of suspect, in the order of how likely each is to be the cause of a divergence."""
+class Kind(enum.IntEnum):
+    """Kinds of lost value, in the order in which they are listed."""
 
     GENERATOR = enum.auto()
     OBJECT = enum.auto()
@@ -58,7 +58,6 @@ class Likelihood(enum.IntEnum):
     VALUE = enum.auto()
     BATCH = enum.auto()
     CONSTANT = enum.auto()  # such as the steps that remain
-    TEMPORARY = enum.auto()  # it is set in each step, so probably from the cause
 
 
 @dataclasses.dataclass
@@ -72,25 +71,24 @@ class Suspect:
     resumed: str
     cause: Cause
     owner: str  # what would have to be saved
-    likelihood: Likelihood
+    kind: Kind
     labels: Labels
-    could_feed_the_batch: bool = False
     step: int = 0  # of the save
     ranks: list[int] = dataclasses.field(default_factory=list)
 
     @property
     def is_lost(self) -> bool:
         """Whether it counts while the weights agree. A global RNG that differs may never be used."""
-        return self.likelihood in (Likelihood.GENERATOR, Likelihood.OBJECT, Likelihood.VALUE)
+        return self.kind in (Kind.GENERATOR, Kind.OBJECT, Kind.VALUE)
 
     @property
     def explains_a_divergence(self) -> bool:
         """Whether it counts in a script that is not deterministic."""
-        return self.likelihood <= Likelihood.BATCH
+        return self.kind <= Kind.BATCH
 
 
 def find(evidence: Evidence) -> list[Suspect]:
-    """One rank's suspects, most likely first, with one for each object."""
+    """One rank's suspects, with one for each object."""
     found: dict[tuple[str, str], Suspect] = {}
     first, loaders = evidence.moments[0], []
     for views in filter(None, [first, evidence.at_end]):
@@ -99,24 +97,22 @@ def find(evidence: Evidence) -> list[Suspect]:
                 loaders.append(pair.name)
             if pair.first.digest == pair.second.digest or not (suspect := _judge(pair, views, evidence)):
                 continue
-            is_a_field = not pair.owner and pair.labels != pair.variable and suspect.likelihood is Likelihood.VALUE
+            is_a_field = not pair.owner and pair.labels != pair.variable and suspect.kind is Kind.VALUE
             key = pair.scope, pair.name.removesuffix(pair.labels[-1]) if is_a_field else pair.owner or pair.name
-            if key not in found or (views is first and suspect.likelihood < found[key].likelihood):
+            if key not in found or (views is first and suspect.kind < found[key].kind):
                 found[key] = suspect
-    suspects = sorted(found.values(), key=lambda suspect: suspect.likelihood)
-    lasting = [suspect for suspect in suspects if suspect.likelihood is not Likelihood.TEMPORARY]
-    if (batch := _next_batch(evidence, loaders)) is None or batch.labels in [suspect.labels for suspect in lasting]:
-        return suspects
-    # What restarts at 0.0, inf or None is mostly a sum of losses or a best score, and seldom why the batch differs.
-    causes = [each for each in lasting if each.likelihood < Likelihood.VALUE or each.could_feed_the_batch]
-    others = [each for each in lasting if each not in causes]
-    return [*causes, *others] if causes and not loaders else [*causes, batch, *others]
+    suspects = list(found.values())
+    if (batch := _next_batch(evidence, loaders)) and batch.labels not in [suspect.labels for suspect in suspects]:
+        suspects.append(batch)
+    return sorted(suspects, key=lambda suspect: suspect.kind)
 
 
 def _judge(pair: Pair, views: Views, evidence: Evidence) -> Suspect | None:
     """Turn a difference into a suspect, or into None if it does no harm."""
     first = evidence.moments[0]
     if "clock" in (pair.first.kind, pair.second.kind) or pair.variable == _INPUT or _is_a_timer(pair, evidence):
+        return None
+    if _is_only_for_the_save(pair, views):
         return None
     if views is first and _is_set_afresh(pair.labels, evidence):
         return None
@@ -127,7 +123,7 @@ def _judge(pair: Pair, views: Views, evidence: Evidence) -> Suspect | None:
         return None  # it has been judged there
     if (found := _classify(pair, views, evidence)) is None:
         return None
-    likelihood, cause = found
+    kind, cause = found
     return Suspect(
         name=pair.name,
         where=pair.scope,
@@ -136,42 +132,46 @@ def _judge(pair: Pair, views: Views, evidence: Evidence) -> Suspect | None:
         resumed=pair.second.brief,
         cause=cause,
         owner=pair.owner or pair.name,
-        likelihood=likelihood,
+        kind=kind,
         labels=pair.labels,
-        could_feed_the_batch=likelihood is Likelihood.VALUE and pair.second.brief not in ("0.0", "inf", "None"),
     )
 
 
-def _classify(pair: Pair, views: Views, evidence: Evidence) -> tuple[Likelihood, Cause] | None:
+def _classify(pair: Pair, views: Views, evidence: Evidence) -> tuple[Kind, Cause] | None:
     node, labels, is_first = pair.first, pair.labels, views is evidence.moments[0]
     unbroken = [evidence.at_start, *(each.unbroken for each in evidence.all_views)]
     is_constant = len({digest_at(graph, labels) for graph in unbroken}) == 1
     if (
         node.kind == "global RNG"
     ):  # nothing draws from a constant one, and a later difference follows from something else
-        return (Likelihood.GLOBAL_RNG, "global RNG") if is_first and not is_constant else None
+        return (Kind.GLOBAL_RNG, "global RNG") if is_first and not is_constant else None
     if node.kind == "gradient":  # those of the last step are often still there, and harmless
-        return (Likelihood.GRADIENT, "gradient") if evidence.has_gradients else None
+        return (Kind.GRADIENT, "gradient") if evidence.has_gradients else None
     if _is_temporary(pair, evidence):
-        return Likelihood.TEMPORARY, "temporary"
+        return None
     if is_constant and (is_first or not node.is_saved):
         is_random = views.repeated and digest_at(views.repeated, labels) != pair.second.digest
         cause: Cause = "no seed" if is_random else "constant"
         if pair.owner_kind == "module" and node.kind == "tensor":
-            return Likelihood.OBJECT, cause
-        is_the_first_step = node.brief == "0" and pair.second.brief.isdecimal()
-        return None if is_the_first_step else (Likelihood.CONSTANT, cause)
+            return Kind.OBJECT, cause
+        return Kind.CONSTANT, cause
     if node.is_saved:
-        return Likelihood.OBJECT, "changed outside" if is_first else "differs later"
+        return Kind.OBJECT, "changed outside" if is_first else "differs later"
     if (at_start := node_at(evidence.at_start, labels)) and at_start.is_saved:
-        return Likelihood.OBJECT, "reassigned"
+        return Kind.OBJECT, "reassigned"
     if node.kind == "generator":
-        return Likelihood.GENERATOR, "not saved"
+        return Kind.GENERATOR, "not saved"
     if pair.owner_kind in ("module", "stateful"):
-        return Likelihood.OBJECT, "not saved"
+        return Kind.OBJECT, "not saved"
     if is_first and digest_at(evidence.at_restart, labels) == node.digest:
-        return Likelihood.VALUE, "differs later"
-    return Likelihood.VALUE, "container" if pair.owner else "plain value"
+        return Kind.VALUE, "differs later"
+    return Kind.VALUE, "container" if pair.owner else "plain value"
+
+
+def _is_only_for_the_save(pair: Pair, views: Views) -> bool:
+    """Whether it is in the dict that ``torch.save`` was given, which the resumed run has dropped or has made again."""
+    unbroken, resumed = node_at(views.unbroken, pair.variable), node_at(views.resumed, pair.variable)
+    return bool(unbroken and resumed and unbroken.is_written and (resumed.is_written or resumed.kind == "scalar"))
 
 
 def _is_set_afresh(labels: Labels, evidence: Evidence) -> bool:
@@ -240,7 +240,7 @@ def _next_batch(evidence: Evidence, loaders: list[str]) -> Suspect | None:
         return None  # it is random, and a global RNG or a generator tells why
     name = pair.name + (f", from {' or '.join(loaders[:3])}" if loaders else "")
     return Suspect(
-        name, pair.scope, pair.line, pair.first.brief, pair.second.brief, "batch", name, Likelihood.BATCH, pair.labels
+        name, pair.scope, pair.line, pair.first.brief, pair.second.brief, "batch", name, Kind.BATCH, pair.labels
     )
 
 

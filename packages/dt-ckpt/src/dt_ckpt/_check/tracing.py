@@ -21,6 +21,7 @@ from .torch_internals import is_compiled_call
 
 _MODULE_CALL = nn.Module.__call__.__code__
 _BACKWARD_CALLS = (torch.autograd.backward.__code__, torch.autograd.grad.__code__)
+_TORCH_SAVE = torch.save.__code__
 _LOADER_START = DataLoader.__iter__.__code__
 
 
@@ -30,6 +31,8 @@ class Listener(Protocol):
     def on_loop(self, loop: Loop, frame: FrameType, *, is_leaving: bool) -> None: ...
 
     def on_loader(self, loader: object) -> None: ...
+
+    def on_torch_save(self, content: object) -> None: ...
 
     def on_forward(self, frame: FrameType, inputs: object) -> None: ...
 
@@ -58,6 +61,9 @@ class Tracer:
             begins = torch.is_grad_enabled() and module.training and _has_trained_parameters(module)
         elif code is _LOADER_START:
             self._listener.on_loader(frame.f_locals["self"])
+            return None
+        elif code is _TORCH_SAVE:
+            self._listener.on_torch_save(frame.f_locals["obj"])
             return None
         elif code.co_filename in self._files:
             return self._line_tracer(frame)

@@ -8,31 +8,28 @@ run a ``__class__`` property.
 
 from __future__ import annotations
 
+import argparse
 import collections
+import contextlib
 import functools
 import itertools
 import logging
 import os
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from .._checkpointer.references import is_generator
-from .._checkpointer.state.handlers.objects import attributes_of
-from .._torch_files.trees import NAMESPACES
 from . import fingerprints
+from .fingerprints import NUMPY_ARRAYS, is_generator
 from .loops import assignments, callers
 from .records import INPUT, Fingerprint, Kind, Node, Variables
 from .torch_internals import module_contents
+from .user_code import DT_PACKAGES, UserCode
 
 _DEEPEST = 30
 _MOST_VALUES = 100_000
@@ -40,7 +37,6 @@ _MOST_ITEMS = 200  # of one container: its first and its last hundred
 _MOST_UNRELATED_ITEMS = 20  # a dict up to this size is taken for a set of variables, each a suspect of its own
 _MOST_BYTES_EACH = 8 << 20
 _MOST_BYTES = 1 << 30
-_DT_PACKAGES = {"dt_ckpt", "dt_dist", "dt_log", "dt_rand", "dt_cli_parse", "dt_ckpt_check"}
 _MOST_LIBRARY_PARTS = 1000  # that are searched in one of its objects
 _WRAPPER_MODULES = ("torch.nn.parallel", "torch._dynamo", "torch.distributed")  # their attributes are bookkeeping
 
@@ -70,35 +66,15 @@ def _is(value: object, *kinds: type) -> bool:
     return issubclass(type(value), kinds)
 
 
-class UserCode:
-    """Tells the user's files from libraries. The script counts with its package, even if that is installed."""
-
-    def __init__(self, script: Mapping[str, Any]) -> None:
-        self._package = script.get("__package__") or ""
-        libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-        self._libraries = tuple(os.path.join(folder, "") for folder in libraries)
-        self._script = script.get("__file__")
-        self._by_file: dict[tuple[str, str], bool] = {}
-
-    def has_globals(self, names: Mapping[str, Any]) -> bool:
-        """Whether these are the globals of one of the user's modules."""
-        name, file = str(names.get("__name__")).split("."), names.get("__file__")
-        if _DT_PACKAGES.intersection(name):
-            return False
-        if name == ["__main__"] and file is None:
-            return True
-        if not isinstance(file, str):
-            return False
-        if (name[0], file) not in self._by_file:
-            is_installed = file.startswith(self._libraries) or "site-packages" in file or Path(file).match("bin/*")
-            is_the_scripts = file == self._script or name[0] == self._package.partition(".")[0]
-            self._by_file[name[0], file] = name != ["sitecustomize"] and (is_the_scripts or not is_installed)
-        return self._by_file[name[0], file]
-
-    def has_class(self, kind: type) -> bool:
-        """Whether the user has written it."""
-        module = sys.modules.get(kind.__module__)
-        return kind.__module__ == "__main__" or (module is not None and self.has_globals(vars(module)))
+def attributes_of(value: object) -> dict[str, object]:
+    """The attributes in an object's slots and its ``__dict__``. No property or ``__getattr__`` is run."""
+    kind = type(value)
+    found: dict[str, object] = {}
+    for name, slot in (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()):
+        with contextlib.suppress(AttributeError):  # it is not set
+            found |= {name: slot.__get__(value)} if type(slot) is types.MemberDescriptorType else {}
+    own = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+    return found if own is value else found | dict(own)
 
 
 def _dotted(attributes: Mapping[str, object]) -> Contents:
@@ -127,8 +103,17 @@ def _scope_name(code: types.CodeType) -> str:
     return f"{os.path.basename(code.co_filename)}, {name}"
 
 
-def read_variables(frame: types.FrameType, user: UserCode, saved: Iterable[object], inputs: object = None) -> Variables:
-    """Record the variables of ``frame`` and its callers. ``saved`` are the Checkpointer's entries."""
+def read_variables(
+    frame: types.FrameType,
+    user: UserCode,
+    saved: Iterable[object],
+    inputs: object = None,
+    written: Iterable[object] = (),
+) -> Variables:
+    """Record the variables of ``frame`` and its callers.
+
+    ``saved`` are the Checkpointer's entries, and ``written`` is what ``torch.save`` has been given.
+    """
     scopes: Contents = {}
     for caller in reversed(list(callers(frame))):
         if user.has_globals(caller.f_globals):
@@ -142,6 +127,7 @@ def read_variables(frame: types.FrameType, user: UserCode, saved: Iterable[objec
     walk = _Walk(user)
     walk.run(scopes)
     walk.mark_as_saved(saved)
+    walk.mark_as_written(written)
     return Variables(walk.graph, walk.left_out)
 
 
@@ -187,6 +173,10 @@ class _Walk:
                 # A saved object may well point to a model or the like that it does not save.
                 numbers += [n for n in node.children.values() if node.kind != "stateful" or self.graph[n].is_plain]
 
+    def mark_as_written(self, contents: Iterable[object]) -> None:
+        for number in filter(None, (self._numbers.get(id(content)) for content in contents)):
+            self.graph[number].is_written = True
+
     def _describe(self, value: Any, node: Node, path: str) -> Contents:
         """Fill in the node, and return what the value holds."""
         kind: Kind | None = None
@@ -204,7 +194,7 @@ class _Walk:
         elif is_generator(value):
             node.kind = "generator"
             node.digest, node.brief = fingerprints.of_generator(value)
-        elif _is(value, torch.Tensor, np.ndarray):
+        elif _is(value, torch.Tensor, *NUMPY_ARRAYS):
             node.kind = "tensor"
             node.digest, node.brief = self._array(value, path)
             if _is(value, torch.Tensor) and value.is_leaf and (value.requires_grad or _is(value, nn.Parameter)):
@@ -223,8 +213,10 @@ class _Walk:
 
     def _array(self, value: Any, path: str) -> Fingerprint:
         whole = fingerprints.local_part(value)
-        is_dense = isinstance(whole, np.ndarray) or whole.layout == torch.strided
-        if (_is(value, np.memmap) and value.mode == "r") or not is_dense:  # a file of data, or of unknown size
+        is_dense = _is(whole, *NUMPY_ARRAYS) or whole.layout == torch.strided
+        if (
+            _is(value, *NUMPY_ARRAYS) and getattr(value, "mode", None) == "r"
+        ) or not is_dense:  # a file of data, or of unknown size
             return Fingerprint("", "")
         part = fingerprints.first_part(whole, _MOST_BYTES_EACH if self._bytes < _MOST_BYTES else 64)
         self._bytes += part.nbytes
@@ -248,7 +240,7 @@ class _Walk:
         contents = {}
         for position, (key, item) in enumerate(items):
             contents[f"[{key!r}]" if _is(key, str, int) else f"[key {position}]"] = item
-        holds_only_arrays = all(_is(item, torch.Tensor, np.ndarray) for item in contents.values())
+        holds_only_arrays = all(_is(item, torch.Tensor, *NUMPY_ARRAYS) for item in contents.values())
         if base is dict and count <= _MOST_UNRELATED_ITEMS and not holds_only_arrays:
             node.kind = "object"
         if self._user.has_class(type(value)):
@@ -274,10 +266,15 @@ class _Walk:
         packages = kind.__module__.split(".")
         if self._user.has_class(kind):
             return node_kind, _dotted(attributes_of(value)) | {".__class__": kind}
-        if is_stateful and (packages[0] == "torch" or _DT_PACKAGES.intersection(packages)):
+        if is_stateful and (packages[0] == "torch" or DT_PACKAGES.intersection(packages)):
             return "stateful", _dotted(value.state_dict())  # these are known to do no more than that
         is_sampler_or_dataset = _is(value, Sampler, Dataset)
-        if is_stateful or is_environment or is_sampler_or_dataset or _is(value, *NAMESPACES):
+        if (
+            is_stateful
+            or is_environment
+            or is_sampler_or_dataset
+            or _is(value, argparse.Namespace, types.SimpleNamespace)
+        ):
             parts = attributes_of(value).items()
             public = {name: part for name, part in parts if name[0] != "_" or is_generator(part)}
             return node_kind, _dotted(public)

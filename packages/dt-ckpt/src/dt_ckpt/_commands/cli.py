@@ -195,35 +195,58 @@ def _diff(args: argparse.Namespace) -> _Result:
     return _Result(found, [*lines, *notes], 1)
 
 
+def _running_commands(run: Callable[[argparse.Namespace], _Result]) -> Callable[[argparse.Namespace], _Result]:
+    """For ``check`` and ``compare``, whose status 2 says that there is no answer."""
+
+    def guarded(args: argparse.Namespace) -> _Result:
+        require("This command", "_check")
+        from .._check.runs import RunError
+
+        for number in (signal.SIGTERM, signal.SIGHUP):  # so that the command's processes are ended first
+            if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP, and that must last
+                signal.signal(number, signal.default_int_handler)
+        try:
+            return run(args)
+        except (RunError, OSError) as error:
+            print(f"dt-ckpt {args.command}: {error}", file=sys.stderr)
+            return _Result({"error": str(error)}, [], 2)
+        except KeyboardInterrupt:
+            return _Result({"error": "interrupted"}, [], 130)
+
+    return guarded
+
+
+@_running_commands
 def _check(args: argparse.Namespace) -> _Result:
-    require("This command", "_check")
     from .._check import check, report, runs
 
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the command's processes are ended first
-        if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP, and that must last
-            signal.signal(number, signal.default_int_handler)
-    try:
-        if not any("{out}" in word for word in args.words):
-            raise runs.RunError(
-                "The command has no {out}. Put that where it takes the run's folder. If it saves into its working "
-                "directory, begin it with: env -C {out}"
-            )
-        if (args.saves is not None and args.saves < 2) or not args.timeout > 0:
-            raise runs.RunError("--saves must be 2 or more, and --timeout more than 0.")
-        findings = check.check(
-            args.words,
-            resume_with=args.resume_with,
-            resume_at=args.resume_at,
-            saves=args.saves,
-            ignore=args.ignore,
-            timeout=args.timeout,
+    if not any("{out}" in word for word in args.words):
+        raise runs.RunError(
+            "The command has no {out}. Put that where it takes the run's folder. If it saves into its working "
+            "directory, begin it with: env -C {out}"
         )
-    except (runs.RunError, OSError) as error:
-        print(f"dt-ckpt check: {error}", file=sys.stderr)
-        return _Result({"error": str(error)}, [], 2)
-    except KeyboardInterrupt:
-        return _Result({"error": "interrupted"}, [], 130)
+    if (args.saves is not None and args.saves < 2) or not args.timeout > 0:
+        raise runs.RunError("--saves must be 2 or more, and --timeout more than 0.")
+    findings = check.check(
+        args.words,
+        resume_with=args.resume_with,
+        resume_at=args.resume_at,
+        saves=args.saves,
+        ignore=args.ignore,
+        timeout=args.timeout,
+    )
     return _Result(report.as_json(findings), report.as_lines(findings), 0 if findings.outcome == "exact" else 1)
+
+
+@_running_commands
+def _compare(args: argparse.Namespace) -> _Result:
+    from .._check import compare, runs
+
+    if not (args.first and args.second) or (args.steps is not None and args.steps < 1) or not args.timeout > 0:
+        raise runs.RunError("Neither command may be empty, and --steps and --timeout must be more than 0.")
+    commands = [["env", *words] if "=" in words[0] else words for words in (args.first, args.second)]  # A=1 python ...
+    found = compare.compare(commands, steps=args.steps, one_at_a_time=args.one_at_a_time, timeout=args.timeout)
+    return _Result(found.as_json(), found.as_lines(), ["equal", "different", "not deterministic"].index(found.verdict))
 
 
 def _rollback(args: argparse.Namespace) -> _Result:
@@ -338,11 +361,22 @@ def _parser() -> argparse.ArgumentParser:
     command = add_command("check", _check, "run a script unbroken and resumed, and name the state that it forgot")
     command.add_argument("words", nargs="+", metavar="command", help="after --, with {out} for the run's folder")
     command.add_argument(
-        "--resume-with", type=shlex.split, default=[], metavar="WORDS", help="added to the command for a resume"
+        "--resume-with",
+        type=shlex.split,
+        default=[],
+        metavar="WORDS",
+        help="added for a resume; {save} is the save's path",
     )
     command.add_argument("--resume-at", type=_steps, metavar="STEPS", help="the saves to resume from: 10,20 or all")
     command.add_argument("--ignore", action="append", default=[], metavar="NAME", help="a variable that may be lost")
     command.add_argument("--saves", type=int, help="after which the unbroken run is ended")
+    command.add_argument("--timeout", type=float, default=600, help="seconds for each start (default: 600)")
+
+    command = add_command("compare", _compare, "run two commands, and name the first operation in which they differ")
+    command.add_argument("first", type=shlex.split, help="in quotes, with {out} for the run's folder")
+    command.add_argument("second", type=shlex.split)
+    command.add_argument("--steps", type=int, help="after which to end (default: when the commands do)")
+    command.add_argument("--one-at-a-time", action="store_true", help="for commands that cannot run side by side")
     command.add_argument("--timeout", type=float, default=600, help="seconds for each start (default: 600)")
 
     command = add_command("export", _export, "write one entry's weights as safetensors")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,7 +31,8 @@ def checksum(tensors: Iterable[Tensor], crc32: Callable[[Any, int], int] = zlib.
         elif tensor.nbytes:
             result = crc32(_memory_of(tensor), result)
     for of_one_device in sums.values():
-        result = crc32(torch.stack(of_one_device).cpu().numpy().data, result)
+        on_the_host = torch.stack(of_one_device).cpu()
+        result = crc32(_memory_of(on_the_host), result)
     return result
 
 
@@ -56,4 +57,5 @@ def weighted_sums(tensor: Tensor) -> list[Tensor]:
 
 @functools.cache
 def _weights(device: torch.device) -> Tensor:
-    return torch.from_numpy(np.random.PCG64(0).random_raw(_WORDS_AT_ONCE).view(np.int64)).to(device)
+    data = bytearray(hashlib.shake_128().digest(8 * _WORDS_AT_ONCE))
+    return torch.frombuffer(data, dtype=torch.int64).to(device)
