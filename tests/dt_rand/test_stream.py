@@ -291,6 +291,16 @@ def test_a_state_that_is_loaded_during_the_loop_takes_effect(files):
     assert take(batches, 3) == later
 
 
+@pytest.mark.parametrize("is_a_stream", [False, True])
+def test_a_look_at_a_batch_within_the_loop_moves_nothing(files, is_a_stream):
+    loader = _over(files) if is_a_stream else step_loader(range(99), 4, seed=0, collate_fn=list)
+    expected, batches = take(loader, 5), iter(loader)
+    first = take(batches, 3)
+    next(iter(loader))
+    assert loader.state_dict()["step"] == 3
+    assert first + take(batches, 2) == expected
+
+
 @pytest.mark.parametrize("persistent", [False, True])
 def test_workers_end_with_the_loop(files, persistent):
     others = set(multiprocessing.active_children())
@@ -321,6 +331,7 @@ def test_workers_end_with_the_loop(files, persistent):
         (lambda files: _over(files, seeding="batch"), "seeded for each sample"),
         (lambda files: take(_over(files, lambda path: []), 1), "nothing for 4 shards in a row"),
         (lambda files: take(_over(files, lambda path: None), 1), "NoneType.* is not iterable"),
+        (lambda files: take(_over(files, Path.read_text), 1), "returned a str, and must yield"),
         (lambda files: take(_over(files, worker=2), 1), "worker"),
     ],
 )

@@ -180,3 +180,18 @@ def test_a_writer_outside_the_runs_folder_follows_nothing(tmp_path):
         ckpt.resume(2)
         writer.write(1, {"x": 5})
     assert read_jsonl(tmp_path / "other.jsonl")["x"] == [(1, 5), (2, 0), (3, 0)]
+
+
+def test_a_tracker_and_a_linked_folder_follow_rollbacks_that_undo_each_other(tmp_path):
+    uri, run = (tmp_path / "mlruns").as_uri(), tmp_path / "run"
+    run.mkdir(), (tmp_path / "elsewhere").mkdir(), (run / "logs").symlink_to(tmp_path / "elsewhere")
+    for value, (back, stop) in enumerate([(None, 7), (2, 7), (5, 7), (3, 4)]):
+        assert back is None or main(["rollback", str(run), f"--step={back}"]) == 0
+        with warnings.catch_warnings(), dt_ckpt.Checkpointer(run, {}) as ckpt:
+            warnings.simplefilter("ignore")
+            start = ckpt.resume()
+            with dt_log.MlflowWriter(run, tracking_uri=uri) as tracker, dt_log.JsonlWriter(run / "logs/m") as file:
+                for step in range(start + 1, stop + 1):
+                    tracker.write(step, {"x": value}), file.write(step, {"x": value})
+                    ckpt.save(step)
+    assert read_mlflow(uri)[-1]["x"] == read_jsonl(run / "logs/m")["x"] == list(enumerate([0, 0, 1, 3], 1))

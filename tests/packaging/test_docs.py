@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from ..dt_ckpt.check.forked import check_forked
+from ..dt_ckpt.check.forked import check_forked, compare_forked
 from ..programs import ROOT, run, script, torchrun, wait_until
 from ..server import Server
 from .projects import NAMES, folder
@@ -108,5 +108,7 @@ def test_the_check_says_what_the_tutorial_claims(ranks, monkeypatch, tmp_path):
     whole = blocks(TUTORIAL)[1]
     right = script(tmp_path, whole, "right.py")
     forgetful = script(tmp_path, whole.replace('"optimizer": optimizer, ', ""), "forgetful.py")
+    before = script(tmp_path, blocks(TUTORIAL)[0], "before.py")
+    assert f"`{compare_forked(ranks, monkeypatch, [before], [right, '{out}'])[1]}`" in TUTORIAL.read_text()
     assert check_forked(ranks, monkeypatch, [right, "{out}"])[0]["verdict"] == "exact"
     assert check_forked(ranks, monkeypatch, [forgetful, "{out}"])[0]["suspects"][0]["name"].startswith("optimizer")

@@ -77,6 +77,7 @@ def test_refusals_change_nothing(tmp_path, mirror, call):
         (["fork", mirror, tmp_path / "fork", "--step", 7], "Its steps are: 3, 2, 1."),
         (["rollback", run, "--step", 1], "step-00000001.pt"),
         (["fork", run, tmp_path / "fork", "--step", 1], "step-00000001.pt"),
+        (["rollback", run, "--step", 2, "--mirror", f"{mirror}-typo"], "Check the address"),
         (["fork", run, run, "--step", 2], "exists already"),
         (["rollback", tmp_path / "typo", "--step", 2], "No such file"),
         (["rollback", tmp_path / "other", "--step", 2], "Its steps are: none."),
@@ -122,6 +123,27 @@ def test_a_folder_that_has_moved_is_the_same_run(tmp_path, mirror):
     assert train((tmp_path / "run").rename(tmp_path / "moved"), mirror, 1) == (2, 2)
     (tmp_path / "link").symlink_to(tmp_path / "moved")
     assert train(tmp_path / "link", mirror, 1) == (3, 3)
+
+
+def test_a_move_by_copying_can_be_finished_after_a_refusal(tmp_path, mirror):
+    train(tmp_path / "run", mirror, 2)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    with pytest.raises(ValueError, match="while the original is in its place"):
+        train(tmp_path / "copy", mirror, 0)
+    shutil.rmtree(tmp_path / "run")
+    assert train(tmp_path / "copy", mirror, 0) == (2, 2)
+
+
+def test_a_step_that_was_rolled_back_to_stays_in_the_mirror_and_one_that_was_set_aside_is_named(tmp_path, mirror, call):
+    for steps, back in [(5, 2), (3, 4)]:
+        train(run := tmp_path / "run", mirror, steps)
+        call("rollback", run, "--step", back)
+    assert (
+        "superseded-2-step-00000005.pt, copy it into a new folder as step-00000005.pt"
+        in call("rollback", run, "--step=5")[1]["error"]
+    )
+    train(run, mirror, 1, back=2)
+    assert steps_in(mirror) == [1, 2, 3]
 
 
 def test_a_step_in_the_program_names_the_command(tmp_path, capsys):

@@ -263,12 +263,11 @@ class InADict(Writer):
     stored = None
 
     def open(self):
-        self.drop(self.first_replayed, list(self.stored))
         return {name: max(series) for name, series in self.stored.items() if series}
 
     def record(self, step, values):
         for name, value in values.items():
-            assert step > max(self.stored.setdefault(name, {}), default=-1)
+            assert step not in self.stored.setdefault(name, {})
             self.stored[name][step] = value
 
     def drop(self, step, names):
@@ -403,3 +402,19 @@ def test_the_event_file_of_an_abandoned_job_does_not_hide_the_runs_points(tmp_pa
     assert read_tensorboard(tmp_path / "run")["x"] == [(step, step) for step in range(8)]
     notes = events(tmp_path / "run").Tensors("note/text_summary")
     assert [note.step for note in notes] == [6, 7]  # so the second restart found nothing to hide
+
+
+def test_deleted_events_come_back_from_the_log(tmp_path):
+    with TensorBoardWriter(tmp_path) as writer:
+        writer.write(1, {"x": 1})
+    next(tmp_path.glob("events.*")).unlink()
+    TensorBoardWriter(tmp_path).close()
+    assert read_tensorboard(tmp_path) == {"x": [(1, 1)]}
+
+
+def test_a_late_point_takes_nothing_from_a_store_that_is_older_than_its_log(tmp_path, monkeypatch):
+    monkeypatch.setattr(InADict, "stored", {"x": {100: 1, 200: 2}})
+    with InADict(tmp_path) as writer:
+        writer.write(400, {"x": 4})
+        writer.write(150, {"x": 5})
+    assert InADict.stored == {"x": {100: 1, 150: 5, 200: 2, 400: 4}}

@@ -154,11 +154,21 @@ def _judge(resume: Resume, findings: Findings, ignore: Sequence[str]) -> None:
                 findings.first_operation = resume.step_with(divergence.update), found
         again = {suspect.labels for suspect in suspects}
         findings.suspects = suspects + [earlier for earlier in findings.suspects if earlier.labels not in again]
-        if findings.first_operation is not None:  # a batch that differs is either the cause, or follows from it
-            batches = [suspect for suspect in findings.suspects if suspect.cause == "batch"]
-            others = [suspect for suspect in findings.suspects if suspect.cause != "batch"]
-            findings.suspects = batches + others if findings.first_operation[1].cause == "batch" else others
-            if findings.first_operation[1].cause == "draw":  # it has been restored
-                findings.suspects = [suspect for suspect in findings.suspects if suspect.cause != "global RNG"]
-        if findings.is_explained:  # what each start sets once, such as its first step, is then beside the point
-            findings.suspects = [suspect for suspect in findings.suspects if suspect.explains_a_divergence]
+        findings.suspects = _beside_the_evidence(findings)
+
+
+def _beside_the_evidence(findings: Findings) -> list[Suspect]:
+    """Leave out what only follows from the first operation that differs, since its advice would mislead."""
+    suspects = findings.suspects
+    if findings.is_explained:  # what each start sets once, such as its first step, is then beside the point
+        suspects = [suspect for suspect in suspects if suspect.explains_a_divergence]
+    if findings.first_operation is None:
+        return suspects
+    cause = findings.first_operation[1].cause
+    if cause == "batch":
+        return sorted(suspects, key=lambda suspect: suspect.cause != "batch")
+    if cause == "draw":
+        suspects = [suspect for suspect in suspects if suspect.cause != "global RNG"]
+    if cause == "rounding":
+        suspects = [suspect for suspect in suspects if not suspect.is_in_a_module]
+    return [suspect for suspect in suspects if suspect.cause != "batch"]

@@ -114,7 +114,13 @@ def _evidence(findings: Findings) -> list[str]:
         return [ONLY_THE_STEP] if is_compiled else []
     step, found = findings.first_operation
     lines = [found.in_words(step, has_ranks=findings.script.world_size > 1), advice_on(found.cause, findings.script)]
-    return [*filter(None, lines), *["These values differ after the resume:"] * bool(findings.suspects)]
+    return [*filter(None, lines), *["These values differ too:"] * bool(_other_suspects(findings))]
+
+
+def _other_suspects(findings: Findings) -> list[Suspect]:
+    """Without the global RNG state that the first operation has named."""
+    detail = findings.first_operation[1].detail if findings.first_operation else ""
+    return [each for each in findings.suspects if each.cause != "global RNG" or each.name not in detail]
 
 
 def _without_suspects(findings: Findings) -> str:
@@ -127,13 +133,13 @@ def _without_suspects(findings: Findings) -> str:
 
 
 def _table(findings: Findings) -> list[str]:
-    lines = []
-    for suspect in findings.suspects[:_MOST_SUSPECTS]:
+    lines, suspects = [], _other_suspects(findings)
+    for suspect in suspects[:_MOST_SUSPECTS]:
         where = f"{os.path.basename(suspect.line[0])}, line {suspect.line[1]}" if suspect.line else suspect.where
         ranks = f", on rank {truncated_list(suspect.ranks)}" if findings.script.world_size > 1 else ""
         values = f"{suspect.unbroken} before, {suspect.resumed} after the resume"
         lines.append(f"  {suspect.name}: {'another state' if suspect.unbroken.startswith('state ') else values}")
         lines.append(f"      {where}{ranks}: {_fix(suspect, findings)}")
-    if len(findings.suspects) > _MOST_SUSPECTS:
-        lines.append(f"  and {len(findings.suspects) - _MOST_SUSPECTS} more, which --json lists")
+    if len(suspects) > _MOST_SUSPECTS:
+        lines.append(f"  and {len(suspects) - _MOST_SUSPECTS} more, which --json lists")
     return lines

@@ -73,6 +73,7 @@ class Suspect:
     owner: str  # what would have to be saved
     kind: Kind
     labels: Labels
+    is_in_a_module: bool = False
     step: int = 0  # of the save
     ranks: list[int] = dataclasses.field(default_factory=list)
 
@@ -134,6 +135,7 @@ def _judge(pair: Pair, views: Views, evidence: Evidence) -> Suspect | None:
         owner=pair.owner or pair.name,
         kind=kind,
         labels=pair.labels,
+        is_in_a_module=pair.owner_kind == "module",
     )
 
 

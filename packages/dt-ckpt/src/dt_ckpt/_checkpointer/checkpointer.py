@@ -193,6 +193,7 @@ class Checkpointer:
             # 4. Restore. The mirror is claimed only now, so that a job which cannot resume fences off no live one.
             with sync.all_or_none(), sync.at_work():
                 if is_writer and run.mirroring is not None:
+                    run.folder.note_run()
                     run.mirroring.take_over(-1 if loaded is None else restore.step, sync)
                 if sync.index == 0 and run.mirroring is not None:
                     run.mirroring.fetch_best(restore.step)

@@ -77,6 +77,7 @@ class RunFolder:
         self._last_commit: tuple[Checkpoint, _FileVersion] | None = None  # with the folder's version after it
         self.can_rename_folders = True
         self.identity: Identity | None = None  # as of the last claim or `read_identity`
+        self._stored: Identity | None = None  # what this object has last written
 
     def checkpoints(self) -> list[Checkpoint]:
         """List the checkpoints by rising step."""
@@ -138,7 +139,7 @@ class RunFolder:
 
     def _recover(self) -> None:
         """Undo or finish a ``commit`` or a ``roll_back`` that was interrupted, and delete what never got that far."""
-        self.identity = read_identity(self.path)
+        self.identity, self._stored = read_identity(self.path), None
         self._finish_rollback()
         steps = {checkpoint.step for checkpoint in self.checkpoints()}
         for name in os.listdir(self.path):
@@ -155,14 +156,18 @@ class RunFolder:
 
     def _store(self, identity: Identity) -> None:
         identity = identity._replace(folder=str(self.path))
-        if identity != self.identity or not (self.path / IDENTITY).exists():
+        if identity != self._stored or not (self.path / IDENTITY).exists():
             with unless_the_disk_is_full():
                 write_identity(self.path, identity)
+                self._stored = identity
         self.identity = identity
 
-    def note_run(self, run_id: str) -> None:
-        """Record whose checkpoints the folder is to hold."""
-        self._store((self.identity or Identity())._replace(run_id=run_id))
+    def note_run(self, run_id: str | None = None) -> None:
+        """Record whose checkpoints the folder is to hold. The default is the run that ``claim`` has found there."""
+        if run_id is not None:
+            self._store((self.identity or Identity())._replace(run_id=run_id))
+        elif self.identity is not None:
+            self._store(self.identity)
 
     def adopt(self, history: History) -> None:
         """Record that the run has this history, which a rollback or a fork may have given to its newest checkpoint."""
@@ -190,7 +195,8 @@ class RunFolder:
         original = read_identity(was := Path(identity.folder))
         is_a_copy = original is not None and original.run_id == identity.run_id and not was.samefile(self.path)
         if is_a_copy or newest.run_id != identity.run_id:
-            self.adopt(newest.forked())
+            history = newest.forked()
+            self.identity = Identity(history.run_id, history=history)  # not stored yet: the start may be refused
 
     def roll_back(self, history: History) -> None:
         """Set aside the checkpoints after this history's. The record is the commit, and ``_recover`` does the rest."""

@@ -92,6 +92,7 @@ class Run:
                     "count on from the step that it returns, or run dt-ckpt rollback, or use a new folder."
                 )
         if self.mirroring is not None:
+            self.folder.note_run()
             self.mirroring.admit(step, sync)
         return [checkpoint.path for checkpoint in present if checkpoint in self._abandoned]
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._checkpointer.folder import RunFolder
+from .._checkpointer.folder import SET_ASIDE, RunFolder
 from .._checkpointer.records import read_identity, tell_the_writers
 from .._checkpointer.retention import Retention
 from .._checkpointer.run import Run
@@ -19,7 +19,7 @@ from .._core.atomic import make_folder, staging, sync_folder, temporary_name
 from .._core.checkpoint import Checkpoint
 from .._core.errors import CorruptCheckpointError, truncated_list
 from .._core.optional import require
-from .._torch_files.run_format.format import may_be_in_a_mirror
+from .._torch_files.run_format.format import may_be_in_a_mirror, name_for
 from .._torch_files.run_format.history import History
 from .._torch_files.verify import verify
 from .metric_files import copy_metrics
@@ -62,9 +62,12 @@ def _recorded_mirror(path: Path) -> str | None:
     return recorded_mirror(path)
 
 
-def _no_such_step(run: str, step: int, steps: Iterable[int]) -> FileNotFoundError:
+def _no_such_step(run: str | Path, step: int, steps: Iterable[int]) -> FileNotFoundError:
     listed = truncated_list(sorted(set(steps), reverse=True)) or "none"
-    return FileNotFoundError(f"{run} has no checkpoint for step {step}. Its steps are: {listed}.")
+    message = f"The run has no checkpoint for step {step}. Its steps are: {listed}."
+    for path in sorted(Path(run, SET_ASIDE).glob(f"superseded-*-{name_for(step, sharded=True)}*"))[-1:]:
+        message += f" To continue from {path}, copy it into a new folder as {name_for(step, not path.suffix)}."
+    return FileNotFoundError(message)
 
 
 def _verified_history(folder: RunFolder, checkpoint: Checkpoint) -> History:
@@ -94,14 +97,17 @@ def _roll_back(folder: RunFolder, step: int, mirror: str | None) -> RolledBack:
         mirroring, steps = run.mirroring, set[int]()
         if mirroring is not None:
             mirroring.reconcile({}, read_only=False)
+            if mirroring.newest is None and mirroring.name != _recorded_mirror(folder.path):
+                raise FileNotFoundError(f"{mirroring.name} holds no checkpoint of a run. Check the address.")
             mirroring.fetch_if_newer(step, {}, read_only=False)
             steps.update(mirroring.steps())
         steps.update(found.step for found in folder.checkpoints())
         if not (found := folder.for_step(step)):
-            raise _no_such_step("The run", step, steps)
+            raise _no_such_step(folder.path, step, steps)
         history = _verified_history(folder, found[0])
         history = history.rolled_back(mirroring.id if mirroring else "", run.newest_histories())
         if mirroring is not None:
+            folder.note_run()
             with folder.assuming(history):
                 mirroring.take_over(step, sync := Sync("rollback", alone=True))
                 mirroring.wait(sync, is_closing=True)
@@ -133,14 +139,14 @@ def _readable(run: str, step: int) -> Iterator[RunFolder]:
                 mirroring.fetch_small_files()
                 yield folder
                 return
-    raise _no_such_step("The run", step, steps)
+    raise _no_such_step(run, step, steps)
 
 
 def fork(run: str, new: Path, step: int) -> Forked:
     """Make a new run from this step. It is built under a hidden name, and ``run`` is only read."""
     new = new.absolute()
-    if os.path.lexists(new) and (not new.is_dir() or os.listdir(new)):
-        raise FileExistsError(f"{new} exists already. A fork needs a new or an empty folder.")
+    if os.path.lexists(new) and (not new.is_dir() or os.listdir(new) or new.samefile(".")):
+        raise FileExistsError(f"{new} exists already. A fork needs a new folder.")
     with _readable(run, step) as source, staging(new, temporary := temporary_name(new)):
         make_folder(temporary)
         original, target = source.for_step(step)[0].path, RunFolder(temporary)

@@ -56,14 +56,15 @@ def _files(source: Path) -> Iterator[Path]:
 
 
 def _lines(file: BinaryIO, last_step: int) -> Iterator[bytes]:
-    """It ends at a line that is torn, or that no metric file would have."""
-    for line in filter(bytes.strip, file):
+    """A file whose first line is no point or note holds no metrics. A later one is torn, or was added by hand."""
+    for number, line in enumerate(filter(bytes.strip, file)):
         try:
             row = json.loads(line.removeprefix(codecs.BOM_UTF8))
             if ("step" not in row and row.keys() & _NOTES) or row["step"] <= last_step:
                 yield line
         except (ValueError, TypeError, KeyError, AttributeError):
-            return
+            if number == 0:
+                return
 
 
 def _events(file: BinaryIO, last_step: int) -> Iterator[bytes]:

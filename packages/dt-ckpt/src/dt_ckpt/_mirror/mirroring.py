@@ -98,8 +98,9 @@ class Mirroring:
             problem = "different runs" if verdict == "different runs" else lineage.describe_fork(own, theirs)
             raise ValueError(
                 f"{self._folder.path} (at step {own.last.last_step}) and its mirror {self._mirror.name} (at step "
-                f"{theirs.last.last_step}) hold {problem}. Nothing has been changed. A fork or a copy is a run of its "
-                "own. To continue the folder's, give it a new mirror. To continue the mirror's, move the folder away."
+                f"{theirs.last.last_step}) hold {problem}. Nothing has been changed. A fork is a run of its own, "
+                "and so is a copy while the original is in its place. To continue the folder's, give it a new mirror. "
+                "To continue the mirror's, move the folder away."
             )
         has_only_downloads = verdict == "mirror" and not (self._folder.path / LOCK).exists()  # an evaluator's own
         listed = {entry.step: entry.checksum for entry in manifest.checkpoints}

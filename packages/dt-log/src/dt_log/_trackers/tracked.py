@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 
-from .._core.writers.branches import Run
+from .._core.writers.branches import Run, last_shared_step
 from .._core.writers.endings import Status
 from .._core.writers.replay import ROUNDING, Replay, differences
 from .._core.writers.writer import Writer
@@ -61,18 +61,20 @@ class TrackerWriter(Writer):
         if start is None and journal.is_current() and (run is None or branch == journal.identity.branch):
             return
         self._stop_sending("finished")
+        self._run = run
         if journal.path.exists():
             journal.load()
         else:
-            journal.switch_to(Identity(self._given_id or _new_id(), self._given_id, branch), [])
+            journal.switch_to(
+                Identity(self._given_id or _new_id(), self._given_id, branch), run.branches if run else [], []
+            )
         was = journal.identity
         if self._given_id not in (None, was.given_id, was.run_id):
             self._switch(Identity(self._given_id, self._given_id, branch), self._up_to(start), "The id has changed")
         elif run is not None and branch != was.branch:
-            ids = [each[0] for each in run.branches]
-            later = run.branches[ids.index(was.branch) + 1 :] if was.branch in ids else run.branches
-            shared = min((each[1] for each in later), default=run.step)
-            self._switch(was._replace(branch=branch), self._up_to(shared), f"The run has rolled back to step {shared}")
+            shared = int(min(last_shared_step(journal.branches(run.branches), run.branches), run.step))
+            reason = f"The run has been forked or rolled back to step {shared}"
+            self._switch(was._replace(branch=branch), self._up_to(shared), reason)
         elif start is not None and (run is None or start == 0) and start < journal.last_start:
             identity = Identity(_new_id(), self._given_id, branch)
             self._switch(identity, self._up_to(start), f"The run has rolled back to step {start}")
@@ -90,7 +92,7 @@ class TrackerWriter(Writer):
     def _switch(self, identity: Identity, last_shared_steps: dict[str, int], reason: str) -> None:
         points = self._log.points
         past = points.select({name: points.of(name, -math.inf, last) for name, last in last_shared_steps.items()})
-        is_new = self._log.switch_to(identity, past)
+        is_new = self._log.switch_to(identity, self._run.branches if self._run else [], past)
         is_findable = self._given_id in (None, identity.id)
         advice = "" if is_findable else " Pass that as id=, or a lost folder leads back to the old one."
         warnings.warn(

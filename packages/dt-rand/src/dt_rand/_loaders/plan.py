@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -58,3 +59,16 @@ def refuse_other_start(start_step: int, step: int) -> None:
             f"step_loader was given start_step={start_step}, but its saved state continues at step {step}. Remove "
             f"start_step. To leave out batches, pass skip={{{step}: count}}."
         )
+
+
+class Lead:
+    """Which of a loader's iterators its state follows: the oldest, so that a look at a batch moves nothing."""
+
+    def __init__(self) -> None:
+        self._iterator: weakref.ref[object] | None = None
+
+    def is_held_by(self, iterator: object) -> bool:
+        """An iterator takes the lead if that is free."""
+        if self._iterator is None or self._iterator() is None:
+            self._iterator = weakref.ref(iterator)
+        return self._iterator() is iterator

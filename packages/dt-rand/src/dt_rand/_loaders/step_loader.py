@@ -20,7 +20,7 @@ from .generators import Generators, reseed
 from .last_batch import Digest, LastBatch, are_alike
 from .mixture import MixedIndices, Mixture, describe_sources
 from .order import DataOrder, Indices, PermutedIndices
-from .plan import Plan, SequentialSource, refuse_other_settings, refuse_other_start
+from .plan import Lead, Plan, SequentialSource, refuse_other_settings, refuse_other_start
 from .shares import microbatch_shares, share_of_rank
 from .stages import BatchSizes
 
@@ -44,6 +44,12 @@ class _EarlierBatch(TypedDict):
 class _Again(_Step):
     rank: int
     world_size: int
+
+
+@dataclasses.dataclass
+class _Cursor:
+    batches: Iterator[object]
+    step: int  # of the next
 
 
 class _StepCounter:
@@ -158,26 +164,31 @@ class StepLoader(CpuLoader):
     def _start_at(self, step: int, earlier: _EarlierBatch | None) -> None:
         self.sampler.start = self._next_step = step
         self.sampler.before_start = [_Again(step - 1, earlier["rank"], earlier["world_size"])] if earlier else []
-        self._earlier = earlier
+        self._earlier, self._lead = earlier, Lead()
         self._last_batch: LastBatch | None = None
         self.generator.manual_seed(derive_seed(self._order.seed, "workers", self._order.rank, step))
 
     def __iter__(self) -> Any:
-        self._next_step, self._last_batch = self.sampler.start, None
         batches = super().__iter__()
+        cursor = _Cursor(batches, self.sampler.start)
+        if self._lead.is_held_by(cursor):
+            self._next_step, self._last_batch = cursor.step, None
         if self._earlier is not None:
             again = LastBatch(self._maker.content_of(next(batches)))
             if not are_alike(self._earlier["digest"], again.digest()):
                 raise ValueError(
-                    f"step_loader cannot continue at step {self._next_step}: the batch of the step before is not what "
+                    f"step_loader cannot continue at step {cursor.step}: the batch of the step before is not what "
                     "it was, so the data or its code has changed. Change it back, or pass verify=False to step_loader "
                     "to continue at this step of the new data."
                 )
-        return map(self._take, itertools.repeat(batches))  # unlike a generator, it survives an exception
+        return map(self._take, itertools.repeat(cursor))  # unlike a generator, it survives an exception
 
-    def _take(self, batches: Iterator[object]) -> object:
-        self._next_step, self._last_batch = self._next_step + 1, None
-        batch = next(batches)
+    def _take(self, cursor: _Cursor) -> object:
+        cursor.step += 1
+        if not self._lead.is_held_by(cursor):
+            return next(cursor.batches)
+        self._next_step, self._last_batch = cursor.step, None
+        batch = next(cursor.batches)
         if self._verify:
             self._last_batch = LastBatch(self._maker.content_of(batch))
         return batch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._core.derive import derive_words
@@ -117,7 +117,9 @@ def _seeded_samples(shards: Shards, index: int, epoch: int, seed: int, generator
     words = derive_words(seed, "shard", epoch, index)
 
     def samples() -> Iterator[Any]:  # a read that is no generator runs under the first sample's seed too
-        yield from shards.read(shards.items[index])
+        if isinstance(result := shards.read(shards.items[index]), str | bytes | Mapping):
+            raise TypeError(f"it has returned a {type(result).__name__}, and must yield its samples")
+        yield from result
 
     unread = samples()
     for offset in itertools.count():

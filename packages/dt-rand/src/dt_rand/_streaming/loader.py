@@ -16,7 +16,7 @@ from .._core.global_rng import reseed_cpu
 from .._core.versions import check_version
 from .._loaders.generators import Generators, reseed
 from .._loaders.last_batch import LastBatch
-from .._loaders.plan import Plan, refuse_other_settings, refuse_other_start
+from .._loaders.plan import Lead, Plan, refuse_other_settings, refuse_other_start
 from .._loaders.shares import check_batch_size
 from .lane import Bookmark
 from .reading import Part, Position, Reading
@@ -35,11 +35,11 @@ class StreamLoader:
         width = shards.lanes // plan.shares[0].total
         self._lanes = [share.number * width + lane for share in plan.shares for lane in range(width)]
         self._start = self._position = Position(plan.start_step, 0, dict.fromkeys(self._lanes, Bookmark()), {})
+        self._lead = Lead()
         is_seeded = plan.seeding is not None and plan.collate is not default_collate
         self._collate_generators = Generators({"collate_fn": plan.collate}) if is_seeded else None
 
     def __iter__(self) -> Iterator[Any]:
-        self._position = self._start
         if self._start.step and not self._start.taken and _rank.rank() == 0:
             print(
                 f"step_loader: reading the Stream from its start up to step {self._start.step}. To resume at once, put "
@@ -48,14 +48,14 @@ class StreamLoader:
             )
         return _Batches(self)
 
-    def _read_from_position(self) -> Iterator[list[Part]]:
+    def _read_from(self, position: Position) -> Iterator[list[Part]]:
         plan = self._plan
-        start = dataclasses.replace(self._position, last_samples={**self._position.digests()} if plan.verify else {})
+        start = dataclasses.replace(position, last_samples={**position.digests()} if plan.verify else {})
         return Reading(self._shards, plan.sizes, plan.seed, plan.seeding is not None, start).steps(plan.options)
 
-    def _advance(self, parts: list[Part]) -> object:
-        """Make the batch, and only then move on, so that an exception loses no position."""
-        plan, step, by_lane = self._plan, self._position.step, dict(zip(self._lanes, parts, strict=True))
+    def _batch_of(self, parts: list[Part], step: int) -> tuple[object, Position]:
+        """The step's batch, and the position after it."""
+        plan, by_lane = self._plan, dict(zip(self._lanes, parts, strict=True))
         after = Position(
             step + 1,
             plan.sizes.used_before(step + 1) // self._shards.lanes,
@@ -69,8 +69,7 @@ class StreamLoader:
         batch = batches if plan.has_microbatches else batches[0]
         if plan.options.get("pin_memory") and (torch.cuda.is_available() or torch.xpu.is_available()):
             batch = pinned(batch)
-        self._position = after
-        return batch
+        return batch, after
 
     def _collate(self, samples: list[Any], share: int, step: int) -> object:
         generators, seed = self._collate_generators, self._plan.seed
@@ -156,20 +155,30 @@ class StreamLoader:
 
 
 class _Batches(Iterator[Any]):
-    """Owns the workers. After an exception, or if the loader has been moved, it starts them again at the position."""
+    """Owns the workers. It starts them again at its position after an exception, and after a state has been loaded."""
 
     def __init__(self, loader: StreamLoader) -> None:
         self._loader = loader
-        self._steps = loader._read_from_position()
-        self._reading_from: Position | None = loader._position
+        self._start = self._position = loader._start
+        self._steps: Iterator[list[Part]] | None = loader._read_from(self._start)
+        self._tell_the_loader()
+
+    def _tell_the_loader(self) -> None:
+        if self._loader._lead.is_held_by(self):
+            self._loader._position = self._position
 
     def __next__(self) -> Any:
         loader = self._loader
-        if self._reading_from is not loader._position:
-            self._steps = loader._read_from_position()
-        self._reading_from = None
-        batch = loader._advance(next(self._steps))
-        self._reading_from = loader._position
+        if self._start is not loader._start:
+            self._start = self._position = loader._start
+            self._steps = None
+        steps, self._steps = self._steps or loader._read_from(self._position), None
+        try:
+            batch, self._position = loader._batch_of(next(steps), self._position.step)
+        except StopIteration as error:  # which would end the user's loop in silence
+            raise RuntimeError("step_loader: collate_fn has raised StopIteration.") from error
+        self._steps = steps
+        self._tell_the_loader()
         return batch
 
 
@@ -180,10 +189,10 @@ def _check(lanes: int, plan: Plan) -> None:
         raise ValueError("step_loader: a Stream is seeded for each sample, or not at all. Remove seeding='batch'.")
     _, total, among = plan.shares[0]
     if lanes % total:
+        or_else = f", or pass microbatches={lanes} and use dt_dist.accumulate" if lanes > total else ""
         raise ValueError(
             f"step_loader: lanes={lanes} does not divide among {total} {among}, which each take whole lanes. Use a "
-            f"multiple of {total} that divides the batch size, such as lanes={total}, or pass "
-            f"microbatches={lanes} and use dt_dist.accumulate."
+            f"number of {among} that divides {lanes}{or_else}. A new run can have a multiple of {total} lanes."
         )
     for step, size in plan.sizes.by_step.items():
         check_batch_size(size, step, lanes, "lanes")

@@ -95,8 +95,8 @@ class History:
         """The history of a checkpoint that holds ``stored``, given that the run has this one now."""
         if not self.includes(stored.last):
             return stored
-        if stored.last.last_step == self.last.last_step:
-            return self
-        return History(
-            (*self.legs[: [leg.id for leg in self.legs].index(stored.run_id)], *stored.legs), stored.abandoned
-        )
+        ids = [leg.id for leg in self.legs]
+        later = self.legs[ids.index(stored.last.id) + 1 :]
+        at_its_step = tuple(itertools.takewhile(lambda leg: leg.last_step == stored.last.last_step, later))
+        legs = (*self.legs[: ids.index(stored.run_id)], *stored.legs, *at_its_step)
+        return History(legs, self.abandoned if at_its_step else stored.abandoned)

@@ -110,7 +110,7 @@ class PointLog:
                 number += len(chunk)
 
     def _is_valid(self, row: object) -> bool:
-        return type(row) is dict
+        return type(row) is dict and ("step" not in row or ("time" in row and "values" in row))
 
     def _parse(self, number: int, line: bytes) -> Row | None:
         """None for a line that is blank or torn."""
@@ -120,7 +120,8 @@ class PointLog:
                 return dict(row)
         if text and (line.endswith(b"\n") or b"\r" in text):
             raise ValueError(
-                f"Line {number} of {self.path} is not a JSON object with a step. Correct it, or use another path."
+                f"Line {number} of {self.path} is not a JSON object like its other lines. Correct it, or use "
+                "another path."
             )
         return None
 

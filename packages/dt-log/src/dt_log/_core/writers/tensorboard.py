@@ -44,6 +44,8 @@ def summary_writer_class() -> type[SummaryWriter]:
 class TensorBoardWriter(writer.Writer):
     """Writes TensorBoard events into ``directory`` on the main rank, and flushes each write."""
 
+    _needs_rising_steps = True  # TensorBoard hides a name's later points when it reads an earlier one
+
     def __init__(self, directory: str | os.PathLike[str], *, start_step: int | None = None) -> None:
         summary_writer_class()  # a missing extra is an error on all ranks
         self._failed_at: float | None = None
@@ -82,7 +84,7 @@ class TensorBoardWriter(writer.Writer):
     def _load(self, run: Run | None, step: int | None) -> None:
         if not self._log.is_current():
             self._files, self._view.owed = sorted(self.path.glob("events.out.tfevents.*")), {}
-            if not self._files or not self._log.path.exists():
+            if not self._log.path.exists():
                 lines.replace(self._log.path, (as_line(point._asdict()) for point in shown_points(self._files)))
             self._shows_the_log = (self.path / _SIZES).exists() and (self.path / _SIZES).read_bytes() == self._sizes()
         super()._load(run, step)
@@ -97,7 +99,7 @@ class TensorBoardWriter(writer.Writer):
             first_changed = first_difference(self._log.points, self._files)
         last_steps = self._log.points.last_steps()
         self._view.last_steps = {name: last for name, last in last_steps.items() if not name.startswith(MEDIA)}
-        if first_changed < math.inf and self._files:
+        if first_changed < math.inf and (self._files or self._view.last_steps):
             self._view.drop(int(first_changed), [])
         self._view.record_owed(math.inf)
         self._shows_the_log = self._failed_at is None
@@ -142,8 +144,9 @@ class TensorBoardWriter(writer.Writer):
         self._log.drop(step, MEDIA)
         return self._view.names_from(step)
 
-    def _forget_from(self, step: float) -> None:
+    def _forget_from(self, step: float) -> bool:
         """``_serve_again`` does it."""
+        return True
 
     def _store(self, step: int, values: dict[str, float]) -> None:
         super()._store(step, values)

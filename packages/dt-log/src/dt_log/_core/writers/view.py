@@ -13,7 +13,7 @@ _MOST_RECORDED_AGAIN = 500  # points, after one write
 
 
 class View:
-    """To replace or insert a point, the store drops the name's later ones too. They are *owed* until it has them again.
+    """To replace a point, the store drops the name's later ones too. They are *owed* until it has them again.
 
     A replay replaces one point after another. So that this does not take quadratic time, a long tail stays owed until
     the steps have passed it.
@@ -23,6 +23,7 @@ class View:
         last_steps: Each name's last step in the store.
         record: Adds a point to the store.
         drop: Takes a step and names, and returns the names whose points it has dropped.
+        needs_rising_steps: Whether the store cannot take a point that is new, after a later one of its name.
     """
 
     def __init__(
@@ -31,8 +32,10 @@ class View:
         last_steps: Mapping[str, int],
         record: Callable[[Point], None],
         drop: Callable[[int, list[str]], list[str]],
+        *,
+        needs_rising_steps: bool,
     ) -> None:
-        self._log, self._record, self._drop = log, record, drop
+        self._log, self._record, self._drop, self._needs_rising_steps = log, record, drop, needs_rising_steps
         self.last_steps = dict(last_steps)
         self.owed: dict[str, int] = {}  # up to which step, by name
 
@@ -41,12 +44,16 @@ class View:
         points = self._log.points
         fresh = {name: value for name, value in values.items() if step > self.last_steps.get(name, -math.inf)}
         if behind := [name for name in changed if name not in fresh and points.of(name, step, math.inf)]:
-            self.drop(step, behind)
-            fresh |= {name: values[name] for name in behind if name in self.owed or not points.of(name, step, step)}
+            if names := [name for name in behind if self._needs_rising_steps or points.of(name, step, step)]:
+                self.drop(step, names)
+            fresh |= {
+                name: values[name] for name in behind if step > self.last_steps[name] or not points.of(name, step, step)
+            }
         if fresh:
             self._log.put(step, fresh)
-        self.owed |= {name: max(step, self.owed[name]) for name in fresh.keys() & self.owed.keys()}
-        if direct := {name: value for name, value in fresh.items() if name not in self.owed}:
+        waiting = {name for name in fresh.keys() & self.owed.keys() if step > self.last_steps[name]}
+        self.owed |= {name: max(step, self.owed[name]) for name in waiting}
+        if direct := {name: value for name, value in fresh.items() if name not in waiting}:
             self._add(Point(step, time.time(), direct))
         if self.owed:
             count = sum(len(points.of(name, step + 1, last)) for name, last in self.owed.items())

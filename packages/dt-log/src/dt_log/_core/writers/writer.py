@@ -48,14 +48,17 @@ class Writer(Switch):
 
     _log: PointLog
     _view: View
+    _needs_rising_steps = False
 
     def __init__(self, path: str | os.PathLike[str], *, start_step: int | None = None) -> None:
         super().__init__()
-        self.path = Path(local_path(path)).resolve()
+        typed = Path(local_path(path)).absolute()  # it may lead out of the run's folder through a link
+        self.path = typed.resolve()
         self.start_step = whole_number("start_step", start_step or 0, 0)
         # What was logged at start_step itself stays, because the checkpoint may have been taken after that.
         self.first_replayed = sys.maxsize if start_step is None else self.start_step + bool(start_step)
-        self._folders = [str(folder) for folder in (self.path, *self.path.parents)]
+        places = [Path(os.path.normpath(typed)), self.path]
+        self._folders = list(dict.fromkeys(str(folder) for place in places for folder in (place, *place.parents)))
         self._run: Run | None = None  # as it was when the log was last brought up to date
         self._replay = Replay(-1)
         self._closed = self._warned = self._is_open = False
@@ -89,6 +92,8 @@ class Writer(Switch):
     def write(self, step: int, values: Mapping[str, SupportsFloat | None]) -> None:
         """Log numbers or one-element tensors. Every rank checks them, so that a bad one raises on all."""
         step, scalars = operator.index(step), snapshot_scalars(values)
+        if abs(step) >= sys.maxsize:
+            raise ValueError(f"A step must be below 2**63, got {step}.")
         if self._can_write() and scalars:
             with self._sparing_the_run():
                 self._catch_up(step)
@@ -115,10 +120,15 @@ class Writer(Switch):
         if run is not None:
             versions = Versions(log, run)
             first_changed = max(versions.last_unchanged + 1, 0)
-            self._forget_from(first_changed)
+            if not self._forget_from(first_changed):
+                warnings.warn(
+                    f"{self.path} keeps what the run has rolled back, since its writer cannot drop points.",
+                    stacklevel=2,
+                )
             versions.follow()
-        if not self._is_open and self.first_replayed <= log.highest_step:
+        if not self._is_open and self.first_replayed < sys.maxsize:
             first_changed = min(first_changed, self.first_replayed)
+            self._forget_from(self.first_replayed)
             log.drop(self.first_replayed)
         if is_new or first_changed < math.inf:
             self._serve_again(first_changed)
@@ -153,12 +163,13 @@ class Writer(Switch):
         self.record(point.step, point.values)
 
     def _drop(self, step: int, names: list[str]) -> list[str]:
-        return names if self.drop(step, names) else []
+        return [] if self.drop(step, names) is False else names
 
-    def _forget_from(self, step: float) -> None:
-        """Before a rollback changes the log."""
+    def _forget_from(self, step: float) -> bool:
+        """Before the log loses its later points. Returns whether the subclass has dropped them too."""
         if names := self._view.names_from(step):
             self._view.drop(int(step), names)
+        return not self._view.names_from(step)
 
     def _serve_again(self, first_changed: float) -> None:
         """After the log has been read, or has changed from a step on."""
@@ -188,7 +199,7 @@ class Writer(Switch):
         if not isinstance(last_steps, Mapping):
             raise TypeError(f"{type(self).__name__}.open must return each name's last step, as a dict.")
         self._log = self._new_log()
-        self._view = View(self._log, last_steps, self._record, self._drop)
+        self._view = View(self._log, last_steps, self._record, self._drop, needs_rising_steps=self._needs_rising_steps)
         self._catch_up()
         self._is_open = True
         self._undo.callback(self._end, is_at_exit=False)
