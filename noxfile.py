@@ -19,6 +19,15 @@ PYTHON = str(SHARED / ("Scripts" if os.name == "nt" else "bin") / "python")
 PROJECT = nox.project.load_toml("pyproject.toml")
 EXTRAS = "examples,safetensors"
 SUITES = ["dt_cli_parse", "dt_rand", "dt_log", "dt_dist", "dt_ckpt", "end_to_end"]
+# `suite` runs these on gloo, and quicker tests cover their CUDA paths.
+SLOW_WHEN_PLAYED = [
+    "dt_ckpt/state/test_programs.py",
+    "end_to_end/test_check.py",
+    "end_to_end/test_data_examples.py",
+    "end_to_end/test_example.py",
+    "end_to_end/test_syncs.py::test_a_slow_write_is_no_timeout",
+    "packaging/test_docs.py",
+]
 
 # `suite` runs the gloo tests and the packaging ones in one go, which starts the ranks' fork server only once.
 nox.options.sessions = ["lint", "types", "build", "docs", "suite", "gpus"]
@@ -117,7 +126,8 @@ def played(session: nox.Session) -> None:
     if subprocess.call([PYTHON, "-c", "import torch; raise SystemExit(torch.backends.cuda.is_built())"]) != 0:
         session.skip("left out: the played CUDA needs torch's CPU build")
     session.run(PYTHON, "-m", "tests.played_cuda.build")
-    pytest(session, "tests", "--backend=nccl", "--played", "-n2", "--dist=worksteal")
+    left_out = [f"--deselect=tests/{test}" for test in SLOW_WHEN_PLAYED]
+    pytest(session, "tests", "--backend=nccl", "--played", "-n2", "--dist=worksteal", *left_out)
 
 
 @nox.session(python=False)

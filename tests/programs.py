@@ -11,6 +11,8 @@ import time
 import uuid
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -112,3 +114,9 @@ def run(command, *, status=0, seconds=120, **options):
 
 def python(source, *args, **options):
     return run([sys.executable, "-c", textwrap.dedent(source), *args], **options)
+
+
+def mostly_long(cases, quick):
+    """Parameters for a test, of which all but the quick ones run only in the session `chaos`."""
+    assert set(quick) <= set(cases)
+    return [pytest.param(case, marks=[] if case in quick else pytest.mark.optin("chaos")) for case in cases]

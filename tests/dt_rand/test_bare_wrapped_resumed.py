@@ -236,7 +236,7 @@ LONG = [pytest.mark.optin("chaos"), pytest.mark.timeout(1500)]
     ("size", "seeds", "spawns"),
     [
         (1, range(12), False),
-        (1, range(12, 24), False),
+        pytest.param(1, range(12, 24), False, marks=LONG),
         (3, range(24, 27), False),
         (1, [103], True),
         pytest.param(1, range(200, 250), False, marks=LONG),

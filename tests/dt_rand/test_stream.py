@@ -273,12 +273,13 @@ def test_an_exception_names_the_shard_and_loses_no_position(files, tmp_path, wor
                 raise OSError("connection reset")
             yield line
 
-    loader, got = _over(files, read, num_workers=workers), []
+    loader, got, others = _over(files, read, num_workers=workers), [], set(multiprocessing.active_children())
     batches = iter(loader)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"sample 5 of shard 2 .*c\.txt.*OSError: connection reset"):
             got.extend(itertools.islice(batches, 20))
         assert loader.state_dict()["step"] == len(got)
+        assert set(multiprocessing.active_children()) <= others
     (tmp_path / "mended").touch()
     assert got + take(batches, 20 - len(got)) == take(_over(files), 20)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from ..dt_ckpt.check.forked import check_forked
-from ..programs import ROOT
+from ..programs import ROOT, mostly_long
 from ..ranks import needs_fsdp
 from . import demo
 
@@ -19,7 +19,7 @@ def test_each_example_is_listed():
     assert {path.name for path in (ROOT / "docs" / "examples").glob("*.py")} == {*EXAMPLES, demo.FORGETFUL.name}
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", mostly_long(EXAMPLES, ["train_epochs.py", "train_stream.py", "train_fsdp.py"]))
 def test_the_examples_pass_with_no_suspect(ranks, monkeypatch, name):
     needs_fsdp(ranks)
     words = [ROOT / "docs" / "examples" / name, *EXAMPLES[name]]

@@ -60,10 +60,9 @@ def record(out):
 @pytest.mark.parametrize(
     ("size", "workers"),
     [
-        (1, 0),
         (2, 2),
         (3, 0),
-        *(pytest.param(*case, marks=pytest.mark.optin("chaos")) for case in [(1, 2), (2, 0), (3, 2)]),
+        *(pytest.param(*case, marks=pytest.mark.optin("chaos")) for case in [(1, 0), (1, 2), (2, 0), (3, 2)]),
     ],
 )
 def test_killed_and_resumed_equals_unbroken(ranks, tmp_path, size, workers):

@@ -8,7 +8,7 @@ import pytest
 
 from dt_ckpt._check.runs import RunError
 
-from ...programs import script
+from ...programs import mostly_long, script
 from . import test_suspects
 from .forked import check_forked, run_script
 
@@ -152,7 +152,7 @@ def check(ranks, monkeypatch, tmp_path):
     return check
 
 
-@pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.parametrize("name", mostly_long(RIGHT, list(RIGHT)[1::2]))
 def test_a_right_script_is_exact(check, name):
     found, text = check(RIGHT[name])
     assert (found["verdict"], found["suspects"]) == ("exact", []), text
@@ -165,7 +165,7 @@ def test_it_stops_where_resumes_go_wrong(check, size):
     assert found["verdict"] == "exact", text
 
 
-@pytest.mark.parametrize("name", WRONG)
+@pytest.mark.parametrize("name", mostly_long(WRONG, list(WRONG)[::2]))
 def test_an_omission_is_named_first_with_its_line(check, name):
     edits, verdict, suspect = WRONG[name]
     found, text = check(edits, resume_at=[14] if name == "a late change" else None)
@@ -247,12 +247,10 @@ for _name, (_edits, _) in [*test_suspects.OMISSIONS.items(), ("nothing", ({}, No
     KILLED[f"dt, {_name}"] = (_source.replace("\nmain()", f"    {SHOW.format('locals()')}\n\nmain()"), [])
 # These two have no unbroken run to compare with, or may be killed before their save has been made.
 del KILLED["plain, no seed"], KILLED["plain, random state, with no seed"], KILLED["plain, two files in the background"]
-QUICK = ["plain, one file", "plain, a late change", "dt, nothing"]
+QUICK = ["plain, one file", "plain, a late change"]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.optin("chaos")) for name in KILLED]
-)
+@pytest.mark.parametrize("name", mostly_long(KILLED, QUICK))
 def test_no_verdict_is_exact_where_a_real_kill_changes_the_run(ranks, monkeypatch, tmp_path, name):
     source, resume_with = KILLED[name]
     path = script(tmp_path, textwrap.dedent(source) + SHOW.format("dict(globals())"), "train.py")

@@ -9,7 +9,7 @@ import pytest
 
 import dt_ckpt
 
-from ...programs import Program, python, run, script, torchrun
+from ...programs import Program, mostly_long, python, run, script, torchrun
 from .test_any_script import plain_script
 
 CHECK = [sys.executable, "-m", "dt_ckpt", "check"]
@@ -112,17 +112,18 @@ def test_under_nohup_it_outlives_the_terminal(tmp_path, scratch):
     )
 
 
-def test_a_script_with_no_dt_under_torchrun_with_the_users_sitecustomize(tmp_path, scratch):
+@pytest.mark.parametrize("size", mostly_long([1, 2], [1]))
+def test_a_script_with_no_dt_with_the_users_sitecustomize(tmp_path, scratch, size):
     script(tmp_path, "import builtins; builtins.MINE = True", "sitecustomize.py")
-    source = plain_script(setup="assert MINE; seen = 0", after="seen += RANK; batch_scale = 1 + seen")
-    command = [*torchrun(2), script(tmp_path, source, "train.py"), "{out}"]
+    source = plain_script(setup="assert MINE; seen = 0", after="seen += RANK == SIZE - 1; batch_scale = 1 + seen")
+    command = [*(torchrun(2) if size == 2 else [sys.executable]), script(tmp_path, source, "train.py"), "{out}"]
     env = {**scratch, "PYTHONPATH": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
     options = ["--json", "--resume-with=resume 'two words'", "--resume-at=4", "--ignore=batch_scale"]
     output = run([*CHECK, *options, "--", *command], status=1, seconds=280, env=env, cwd=tmp_path)
     found = json.loads(output[output.index("{\n") :])
     assert "The check needs about" in output
     assert (found["verdict"], found["resumed_at"]) == ("diverges", [4])
-    assert (found["suspects"][0]["name"], found["suspects"][0]["ranks"]) == ("seen", [1])
+    assert (found["suspects"][0]["name"], found["suspects"][0]["ranks"]) == ("seen", [size - 1])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["sitecustomize.py", "train.py"]
 
 

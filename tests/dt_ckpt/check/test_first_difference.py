@@ -11,7 +11,7 @@ from dt_ckpt._check.operations import OperationTracer
 from dt_ckpt._check.runs import RunError
 from dt_ckpt._check.user_code import UserCode
 
-from ...programs import run, script
+from ...programs import mostly_long, run, script
 from .forked import check_forked, compare_forked
 
 pytestmark = pytest.mark.cpu_only
@@ -88,9 +88,12 @@ CAUSES = {
 }
 
 
-@pytest.mark.parametrize("command", ["compare", "check"])
-@pytest.mark.parametrize("name", CAUSES)
-def test_the_cause_is_named_with_its_line(ranks, monkeypatch, tmp_path, name, command):
+CASES = [f"{command}: {name}" for command in ("compare", "check") for name in CAUSES]
+
+
+@pytest.mark.parametrize("case", mostly_long(CASES, CASES[: len(CAUSES)] + CASES[len(CAUSES) :: 3]))
+def test_the_cause_is_named_with_its_line(ranks, monkeypatch, tmp_path, case):
+    command, name = case.split(": ")
     plant, cause, comment, words = CAUSES[name]
     path, size = script(tmp_path, SCRIPT.format(plant=plant), "train.py"), 2 if name == "only rank 1" else 1
     if command == "compare":

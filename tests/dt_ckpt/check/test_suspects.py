@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from ...programs import script
+from ...programs import mostly_long, script
 from .forked import check_forked
 
 pytestmark = pytest.mark.cpu_only
@@ -192,7 +192,7 @@ def test_the_script_itself_is_exact(check):
     assert text.startswith("Resumed from the saves after steps 3 and 18.\nThe resume is exact")
 
 
-@pytest.mark.parametrize("omission", OMISSIONS)
+@pytest.mark.parametrize("omission", mostly_long(OMISSIONS, list(OMISSIONS)[::2]))
 def test_the_cause_comes_first(check, omission):
     edits, (verdict, name, where, fix) = OMISSIONS[omission]
     found, text = check(**edits)
@@ -239,7 +239,12 @@ def test_a_noisy_script_that_forgot_nothing(check):
     assert found["first_difference"].startswith("model.last.bias is float32[1]")
 
 
-@pytest.mark.parametrize("omission", ["scheduler", "EMA", "NumPy generator", "global streams", "loader", "counter"])
+@pytest.mark.parametrize(
+    "omission",
+    mostly_long(
+        ["scheduler", "EMA", "NumPy generator", "global streams", "loader", "counter"], ["global streams", "loader"]
+    ),
+)
 def test_a_noisy_script_is_told_what_it_forgot(check, omission):
     edits, (_, name, _, _) = OMISSIONS[omission]
     found, text = check(**edits, update=NOISY)

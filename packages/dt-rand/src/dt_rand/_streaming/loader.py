@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -174,7 +175,13 @@ class _Batches(Iterator[Any]):
             self._steps = None
         steps, self._steps = self._steps or loader._read_from(self._position), None
         try:
-            batch, self._position = loader._batch_of(next(steps), self._position.step)
+            parts = next(steps)
+        except BaseException as error:
+            del steps  # the traceback would keep the workers alive
+            traceback.clear_frames(error.__traceback__)
+            raise
+        try:
+            batch, self._position = loader._batch_of(parts, self._position.step)
         except StopIteration as error:  # which would end the user's loop in silence
             raise RuntimeError("step_loader: collate_fn has raised StopIteration.") from error
         self._steps = steps
