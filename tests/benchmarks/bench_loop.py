@@ -4,6 +4,7 @@ A block is 500 steps with five log lines and one save. Blocks of all kinds take 
 slices of 50 steps, so that the machine's drift reaches all alike.
 """
 
+import collections
 import itertools
 import logging
 import os
@@ -23,7 +24,7 @@ import dt_log
 import dt_rand
 
 from .measure import backend_for, since
-from .report import compare
+from .report import Row, compare, duration
 
 BATCH, BLOCK, SLICE, BLOCKS = 32, 500, 50, 5
 SAVE_AT = 5  # early in a slice, so that the background write ends within it
@@ -165,12 +166,52 @@ def _times(folder, seedings):
     return times
 
 
+def _costs(folder, steps=1500):
+    """Seconds for each step, by part. In a real loop the caches are cold, which doubles what a part takes alone."""
+    data, (net, optimizer) = Rows(torch.randn(4096, 4, 384)), parts()
+    model, meters, costs = dt_dist.ddp(net), dt_log.MetricLogger(), collections.Counter()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    loaders = {
+        "a bare `DataLoader`": endless(DataLoader(data, BATCH, sampler=DistributedSampler(data))),
+        "`ResumableLoader` around it": endless(
+            dt_rand.ResumableLoader(DataLoader(data, BATCH, sampler=DistributedSampler(data)))
+        ),
+    }
+    stepped = iter(dt_rand.step_loader(data, 2 * BATCH, seed=0))
+
+    def timed(name, call, *args, **kwargs):
+        began = time.perf_counter()
+        result = call(*args, **kwargs)
+        costs[name] += (time.perf_counter() - began) / steps
+        return result
+
+    ckpt = dt_ckpt.Checkpointer(folder, {"model": model, "optimizer": optimizer}, background=True)
+    meters.add_writer(dt_log.TensorBoardWriter(folder))
+    lines = meters.track(itertools.count(), every=100, sync=True)
+    with ckpt, dt_dist.Preemption() as preemption, dt_dist.Watchdog(600) as watchdog:
+        for name, loader in loaders.items():
+            for _ in range(steps):
+                train_step(model, optimizer, timed(name, next, loader))
+        for step in range(steps):
+            batch = timed("`step_loader` in its place", next, stepped)
+            timed("`seed_step`", dt_rand.seed_step, 0, step)
+            timed("`track` and TensorBoard", next, lines)
+            timed("`meters.update`", meters.update, loss=train_step(model, optimizer, batch))
+            timed("`Watchdog` and `Preemption`", lambda: (watchdog.tick(), preemption.should_stop()))
+            if step % BLOCK == SAVE_AT:
+                timed("the background saves", ckpt.save, step + 1)
+    return costs
+
+
 def rows():
     labels = {"default": "over a user's dataset", "sample": "with `step_loader` and `seed_step` instead"}
     with tempfile.TemporaryDirectory() as folder:
         times = dt_dist.spawn(_times, 2, folder, list(labels), timeout=3000, backend=backend_for(2))[0]
     for seeding, label in labels.items():
-        targets = {"within": {"bare DDP": 1.03, "Fabric": 1}} if seeding == "default" else {}
+        targets = {"within": {"bare DDP": 1.03, "Fabric": 1} if seeding == "default" else {"bare DDP": 1.08}}
         title = f"A step of the whole loop, {label}"
         yield compare(title, times, hand=["bare DDP"], peers=["Accelerate", "Fabric"], ours=seeding, **targets)
     yield compare("Control: a second bare loop in dt's place", times, hand=["bare DDP"], ours="a second bare loop")
+    with tempfile.TemporaryDirectory() as folder:
+        for part, seconds in dt_dist.spawn(_costs, 2, folder, timeout=3000, backend=backend_for(2))[0].items():
+            yield Row(f"Of each step: {part}", duration(seconds))
