@@ -12,15 +12,17 @@ _MOST_IN_PLACE = 4 << 20  # a mirror looks for changes only near the end of a fi
 
 def append(path: Path, lines: bytes) -> None:
     """They are on the disk when this returns, so a power cut cannot keep a later checkpoint and lose them."""
-    with open(path, "ab", buffering=0) as file:
-        size = file.tell()
-        try:
-            while lines:
-                lines = lines[file.write(lines) :]
-            os.fsync(file.fileno())
-        except OSError:
-            file.truncate(size)  # half a line in the middle would spoil the next one too
-            raise
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
+    written = 0
+    try:
+        while written < len(lines):
+            written += os.write(descriptor, lines[written:])
+        os.fsync(descriptor)
+    except OSError:  # half a line in the middle would spoil the next one too
+        os.ftruncate(descriptor, os.fstat(descriptor).st_size - written)
+        raise
+    finally:
+        os.close(descriptor)
 
 
 def replace(path: Path, lines: Iterable[bytes]) -> None:

@@ -58,7 +58,8 @@ class Points:
 
     def at(self, step: int, names: Mapping[str, object]) -> dict[str, float]:
         """The values that these names have at a step."""
-        return {name: self._series[name].values[index] for name in names for index in self.of(name, step, step)}
+        reached = (name for name in names if (steps := self._series[name].steps) and steps[-1] >= step)
+        return {name: self._series[name].values[index] for name in reached for index in self.of(name, step, step)}
 
     def select(self, spans: Mapping[str, range]) -> Iterator[Point]:
         """The points in these results of ``of``, by rising step."""

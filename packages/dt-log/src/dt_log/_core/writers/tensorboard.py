@@ -78,8 +78,11 @@ class TensorBoardWriter(writer.Writer):
         """A start that finds the same sizes need not read the events, which is slow."""
         with contextlib.suppress(OSError):
             sizes = self._sizes() if self._shows_the_log and not self._view.owed and self._log.is_current() else b"-"
-            with open(os.open(self.path / _SIZES, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-                file.write(sizes)
+            descriptor = os.open(f"{self.path}/{_SIZES}", os.O_WRONLY | os.O_CREAT, 0o666)
+            try:
+                os.write(descriptor, sizes)
+            finally:
+                os.close(descriptor)
 
     def _load(self, run: Run | None, step: int | None) -> None:
         if not self._log.is_current():
