@@ -418,3 +418,14 @@ def test_a_late_point_takes_nothing_from_a_store_that_is_older_than_its_log(tmp_
         writer.write(400, {"x": 4})
         writer.write(150, {"x": 5})
     assert InADict.stored == {"x": {100: 1, 150: 5, 200: 2, 400: 4}}
+
+
+def test_a_restart_hides_nothing_of_a_summary_writer_in_the_same_folder(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with TensorBoardWriter(tmp_path) as writer, SummaryWriter(tmp_path) as other:
+        for step in (1, 2):
+            writer.write(step, {"x": step})
+        other.add_scalar("theirs", 5, 1)
+    TensorBoardWriter(tmp_path).close()
+    assert read_tensorboard(tmp_path) == {"x": [(1, 1), (2, 2)], "theirs": [(1, 5)]}

@@ -62,8 +62,9 @@ def shown_points(paths: list[Path]) -> Iterator[Point]:
 
 def first_difference(points: Points, paths: list[Path]) -> float:
     """The first step at which the event files show something else than the points. It is infinite if there is none."""
-    shown = collections.Counter(key for point in shown_points(paths) for key in _keys(point))
     everything = {name: points.of(name, -math.inf, math.inf) for name in points.last_steps()}
+    keys = (key for point in shown_points(paths) for key in _keys(point))
+    shown = collections.Counter(key for key in keys if key[1] in everything)  # other names are another writer's
     shown.subtract(key for point in points.select(everything) for key in _keys(point))
     wrong = (step for (step, name, _), count in shown.items() if count < 0 or (count and not name.startswith(MEDIA)))
     return min(wrong, default=math.inf)

@@ -98,8 +98,8 @@ class TensorBoardWriter(writer.Writer):
         A kill may have come between the log and an event, or a mirror may have brought the file of an abandoned job.
         """
         self._close_file()
-        if not self._shows_the_log:
-            first_changed = first_difference(self._log.points, self._files)
+        if self._view.owed or not self._shows_the_log:
+            first_changed = min(first_changed, first_difference(self._log.points, self._files))
         last_steps = self._log.points.last_steps()
         self._view.last_steps = {name: last for name, last in last_steps.items() if not name.startswith(MEDIA)}
         if first_changed < math.inf and (self._files or self._view.last_steps):

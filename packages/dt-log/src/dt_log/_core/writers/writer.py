@@ -70,7 +70,7 @@ class Writer(Switch):
         """Get ready, and drop the points from ``first_replayed`` on if that can be done.
 
         Returns:
-            Each name's last step among the points that stay. Up to there, ``record`` does not get the name again.
+            Each name's last step among the points that stay. ``record`` does not get those points again.
         """
         raise NotImplementedError(f"{type(self).__name__} needs an open() method.")
 
