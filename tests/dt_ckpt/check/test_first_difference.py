@@ -12,6 +12,7 @@ from dt_ckpt._check.runs import RunError
 from dt_ckpt._check.user_code import UserCode
 
 from ...programs import mostly_long, run, script
+from ...ranks import needs_fsdp
 from .forked import check_forked, compare_forked
 
 pytestmark = pytest.mark.cpu_only
@@ -133,6 +134,27 @@ def test_a_command_that_ends_or_fails(compare):
     assert "the second command has ended" in text
     with pytest.raises(RunError, match="(?s)After 2 equal steps, the second command has failed.*ZeroDivisionError"):
         compare("1 / 0")
+
+
+SHARDED = """
+import sys, torch, torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = fully_shard(torch.nn.Linear(8, 8), mesh=dist.init_device_mesh("cpu", (2,)))
+optimizer = torch.optim.AdamW(model.parameters())
+for step in range(2):
+    batch = torch.randn(4, 8)
+    model(batch.abs() if step and sys.argv[1:] and dist.get_rank() else batch).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def test_a_rank_that_only_receives_the_difference_is_not_blamed(ranks, monkeypatch, tmp_path):
+    needs_fsdp(ranks)
+    path = script(tmp_path, SHARDED, "train.py")
+    found, text = compare_forked(ranks, monkeypatch, [path], [path, "other"], size=2)
+    assert [found["divergence"][key] for key in ("step", "rank", "operation")] == [2, 1, "abs"], text
 
 
 def test_with_compiled_code_it_names_only_the_step(compare):

@@ -18,7 +18,7 @@ import dt_dist
 import dt_log
 import dt_rand
 
-from ...dt_ckpt.check.forked import check_forked
+from ...dt_ckpt.check.forked import check_forked, compare_forked
 from ...packaging.test_docs import blocks
 from ...programs import ROOT, script
 from ...ranks import zero
@@ -236,3 +236,21 @@ def test_the_check_sees_a_gpu_that_is_not_the_current_one(ranks, monkeypatch, tm
     ranks.fit(2, at_least=2)
     assert check("True")["verdict"] == "exact"
     assert check("False")["suspects"][0]["name"] == "cuda:1's global RNG state"
+
+
+ON_A_GPU = """
+import sys, torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout()).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+for step in range(1, 4):
+    if step == 2 and sys.argv[1:]:
+        torch.cuda.manual_seed(5)
+    model(torch.ones(8, 4).cuda()).square().sum().backward()
+    optimizer.step()
+"""
+
+
+def test_compare_names_a_gpus_rng(ranks, monkeypatch, tmp_path):
+    path = script(tmp_path, ON_A_GPU, "train.py")
+    assert "CUDA's global RNG state is not" in compare_forked(ranks, monkeypatch, [path], [path, "other"])[1]

@@ -105,13 +105,14 @@ class _Side:
 
 
 def explain(first: Mapping[int, Trace], second: Mapping[int, Trace], labels: RunNames) -> FirstDifference | None:
-    """From the traces by rank. A rank that only receives the difference from another counts last."""
-    found = [
-        difference._replace(rank=rank)
-        for rank in sorted(first.keys() & second.keys())
-        if (difference := _on_one_rank(_Side(first[rank], labels.first), _Side(second[rank], labels.second)))
-    ]
-    return min(found, key=lambda each: each.cause == "collective", default=None)
+    """From the traces by rank. The rank that differs earliest counts, since the others may only receive that."""
+    found = []
+    for rank in sorted(first.keys() & second.keys()):
+        ours, theirs = _Side(first[rank], labels.first), _Side(second[rank], labels.second)
+        if difference := _on_one_rank(ours, theirs):
+            side = ours if ours.differing else theirs
+            found.append((side.leading.index(side.differing[0]), rank, difference))
+    return min(found)[2]._replace(rank=min(found)[1]) if found else None
 
 
 def _on_one_rank(first: _Side, second: _Side) -> FirstDifference | None:
@@ -154,7 +155,8 @@ def _cause(a: Operation | None, b: Operation | None, first: _Side, second: _Side
         if named := _named_input(operation, side, other):
             return named
     (operation, side, other), differing = present[0], _differing_inputs(a, b)
-    if any(_is_from_a_collective(x, first) for x, _ in differing):
+    is_its_copy = operation.name == "copy_" and _is_from_a_collective(operation.inputs[0], side)  # gloo ends so
+    if is_its_copy or any(_is_from_a_collective(x, first) for x, _ in differing):
         return "collective", "a collective has given other values, as when it adds in another order"
     setting = _first_unequal(first.trace.settings, second.trace.settings, first, second)
     if setting and operation.is_in_the_step:
