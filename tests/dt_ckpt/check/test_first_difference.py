@@ -77,7 +77,12 @@ CAUSES = {
     "one more draw": ("torch.rand(3)", "draw", "dropout", "and has then drawn from it at train.py, line 36"),
     "a hyper-parameter": ("optimizer.param_groups[0]['lr'] = 0.02", "number", "step", "lr is 0.01 in the"),
     "rounded weights": ("net.half().float()", "rounding", "first layer", "rounded to float16"),
-    "negated weights": ("net.first.weight.data.neg_()", "weights", "first layer", "Net.first.weight"),
+    "negated weights": (
+        "import copy; teacher = copy.deepcopy(net); net.first.weight.data.neg_()",
+        "weights",
+        "first layer",
+        "Net.first.weight",
+    ),
     "a lost moment": ("optimizer.state[net.last.weight]['exp_avg'].zero_()", "moment", "step", "exp_avg of Net.last"),
     "the batch": ("knobs['shift'] = 1", "batch", "batch", "the batch differs"),
     "eval()": ("net.eval()", "mode", "dropout", "Net is in train() in the"),

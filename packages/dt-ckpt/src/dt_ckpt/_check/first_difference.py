@@ -185,18 +185,21 @@ def _is_from_a_collective(value: Value, side: _Side) -> bool:
 
 def _named_input(operation: Operation, side: _Side, other: _Side) -> tuple[Cause, str] | None:
     """A parameter, a buffer or a moment that the operation reads or loads, and that the other run does not have."""
-    theirs = {named.digest for named in other.trace.named.values()}
+    by_name = {named.name: named.digest for named in other.trace.named.values()}
     alike = [each for each in other.trace.operations if each.name == operation.name]
     seen = {value.digest for each in alike for value in (*each.inputs, *each.outputs)}
     for value in operation.outputs if operation.name == "copy_" else operation.inputs:
         named = side.trace.named.get(-1 if value.memory is None else value.memory)
-        if named is None or named.digest in theirs or value.digest in seen:
+        if named is None or value.digest in seen:
+            continue
+        theirs = {by_name[named.name]} if named.name in by_name else set(by_name.values())  # it may have been renamed
+        if named.digest in theirs:
             continue
         for dtype in (dtype for dtype, digest in named.rounded.items() if digest in theirs):
             return "rounding", f"{named.name} in {other.label} is that of {side.label}, rounded to {dtype}"
         if named.kind == "weights":
             return "weights", f"the input {named.name} differs"
-        is_there = named.name in {each.name for each in other.trace.named.values()}
+        is_there = named.name in by_name
         return "moment", f"the optimizer's {named.name} {'differs' if is_there else f'is missing in {other.label}'}"
     return None
 

@@ -144,7 +144,7 @@ class OperationTracer(DispatchMode):
     def _place(self) -> tuple[str, int, str, str]:
         """A device's backward pass runs in a thread that has none of the user's frames."""
         waiting = None if threading.get_ident() == self._thread else innermost_frame_of(self._thread)
-        frames = itertools.chain(callers(sys._getframe()), callers(waiting))
+        frames = itertools.chain(callers(sys._getframe(1)), callers(waiting))  # this frame would make a cycle
         own = ((each.f_code.co_filename, each.f_lineno) for each in frames if self._user.has_globals(each.f_globals))
         file, line = next(own, ("", 0))
         caller = next((f"{os.path.basename(path)}, line {number}" for path, number in own), "")
