@@ -42,13 +42,14 @@ class Findings:
     cleared: set[Labels] = dataclasses.field(default_factory=set)  # those that have turned out to be timers or random
     left_out: list[str] = dataclasses.field(default_factory=list)
     error: str | None = None  # of the resumed run
-    first_operation: tuple[int, FirstDifference] | None = None  # with its step
+    first_operation: FirstDifference | None = None
+    traced_step: int = 0  # in which that operation is
     not_loaded: list[int] = dataclasses.field(default_factory=list)  # the steps of saves that the script passed over
 
     @property
     def is_explained(self) -> bool:
         """Whether there is something that the user can act on."""
-        has_advice = self.first_operation is not None and advice_on(self.first_operation[1].cause, self.script)
+        has_advice = self.first_operation is not None and advice_on(self.first_operation.cause, self.script)
         return bool(self.error or has_advice or any(suspect.explains_a_divergence for suspect in self.suspects))
 
 
@@ -151,7 +152,7 @@ def _judge(resume: Resume, findings: Findings, ignore: Sequence[str]) -> None:
         if divergence.is_in_the_weights and not findings.script.is_compiled:
             found = resume.trace(divergence.update)
             if found and not (findings.noise and found.cause in ("kernel", "collective")):
-                findings.first_operation = resume.step_with(divergence.update), found
+                findings.first_operation, findings.traced_step = found, resume.step_with(divergence.update)
         again = {suspect.labels for suspect in suspects}
         findings.suspects = suspects + [earlier for earlier in findings.suspects if earlier.labels not in again]
         findings.suspects = _beside_the_evidence(findings)
@@ -164,7 +165,7 @@ def _beside_the_evidence(findings: Findings) -> list[Suspect]:
         suspects = [suspect for suspect in suspects if suspect.explains_a_divergence]
     if findings.first_operation is None:
         return suspects
-    cause = findings.first_operation[1].cause
+    cause = findings.first_operation.cause
     if cause == "batch":
         return sorted(suspects, key=lambda suspect: suspect.cause != "batch")
     if cause == "draw":

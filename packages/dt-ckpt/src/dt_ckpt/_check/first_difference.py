@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple
 
-from .records import Operation, Trace, Value
+from .records import Draw, Operation, Trace, Value
 
 Cause = Literal[
     "weights", "rounding", "moment", "batch", "number", "rng", "draw", "mode", "operation", "kernel", "collective"
@@ -106,13 +106,13 @@ class _Side:
 
 def explain(first: Mapping[int, Trace], second: Mapping[int, Trace], labels: RunNames) -> FirstDifference | None:
     """From the traces by rank. The rank that differs earliest counts, since the others may only receive that."""
-    found = []
+    found: dict[int, FirstDifference] = {}  # by its place among the operations, for the lowest rank
     for rank in sorted(first.keys() & second.keys()):
         ours, theirs = _Side(first[rank], labels.first), _Side(second[rank], labels.second)
         if difference := _on_one_rank(ours, theirs):
             side = ours if ours.differing else theirs
-            found.append((side.leading.index(side.differing[0]), rank, difference))
-    return min(found)[2]._replace(rank=min(found)[1]) if found else None
+            found.setdefault(side.leading.index(side.differing[0]), difference._replace(rank=rank))
+    return found[min(found)] if found else None
 
 
 def _on_one_rank(first: _Side, second: _Side) -> FirstDifference | None:
@@ -195,8 +195,9 @@ def _named_input(operation: Operation, side: _Side, other: _Side) -> tuple[Cause
         theirs = {by_name[named.name]} if named.name in by_name else set(by_name.values())  # it may have been renamed
         if named.digest in theirs:
             continue
-        for dtype in (dtype for dtype, digest in named.rounded.items() if digest in theirs):
-            return "rounding", f"{named.name} in {other.label} is that of {side.label}, rounded to {dtype}"
+        for dtype, digest in named.rounded.items():
+            if digest in theirs:
+                return "rounding", f"{named.name} in {other.label} is that of {side.label}, rounded to {dtype}"
         if named.kind == "weights":
             return "weights", f"the input {named.name} differs"
         is_there = named.name in by_name
@@ -207,7 +208,8 @@ def _named_input(operation: Operation, side: _Side, other: _Side) -> tuple[Cause
 def _from_outside(a: Operation, b: Operation, x: Value, y: Value, first: _Side, second: _Side) -> tuple[Cause, str]:
     """An input differs that no differing operation has computed."""
     for name, state in a.other_rngs.items():
-        if b.other_rngs.get(name, state) != state != first.trace.operations[0].other_rngs[name]:
+        has_drawn = state != first.trace.operations[0].other_rngs[name]
+        if has_drawn and b.other_rngs.get(name, state) != state:
             return "rng", f"an input differs, and so does {name}'s global RNG state, which the step has drawn from"
     if x.memory is None:
         return "number", f"its argument {x.argument} is {x.digest} in {first.label}, and {y.digest} in {second.label}"
@@ -218,12 +220,13 @@ def _from_outside(a: Operation, b: Operation, x: Value, y: Value, first: _Side, 
     return "batch", "the batch differs, or another tensor that the step has not computed"
 
 
-def _rng(a: list[str], b: list[str], first: _Side, second: _Side) -> tuple[Cause, str]:
+def _rng(a: Draw, b: Draw, first: _Side, second: _Side) -> tuple[Cause, str]:
     """If one run has had the other's state, the two only draw in another order."""
     for side, wanted, other in ((second, a, first), (first, b, second)):
         for operation in side.trace.operations:
             if operation.rng == wanted:
                 text = f"{side.label} has had the same RNG state, and has then drawn from it at {_place(operation)}"
-                text += operation.called_from and f", called from {operation.called_from}"
+                if operation.called_from:
+                    text += f", called from {operation.called_from}"
                 return "draw", f"{text}, which {other.label} has not"
-    return "rng", f"the inputs are equal, and {a[0]} RNG state is not"
+    return "rng", f"the inputs are equal, and {a.generator} RNG state is not"

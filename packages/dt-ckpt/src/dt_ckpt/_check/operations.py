@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import fingerprints
 from .loops import callers
-from .records import Named, Operation, Trace, Value
+from .records import Draw, Named, Operation, Trace, Value
 from .tensor_checksum import checksum
 from .torch_internals import DispatchMode, innermost_frame_of, module_contents, signature_of
 from .user_code import UserCode
@@ -38,6 +38,14 @@ class _Memory:
     writer: int | None = None
     is_uninitialised: bool = False
     digests: dict[object, str] | None = None  # by view, if only traced operations can change it
+
+
+class _Generator(NamedTuple):
+    name: str
+    generator: torch.Generator
+
+    def as_it_is(self) -> Draw:
+        return Draw(self.name, fingerprints.of_generator(self.generator).digest)
 
 
 def _tensors(value: object) -> Iterator[Tensor]:
@@ -116,7 +124,7 @@ class OperationTracer(DispatchMode):
         inputs = list(
             self._inputs(arguments, signature.only_written | ({"self"} if overwrites or needs_only_a_shape else set()))
         )
-        state = generator and fingerprints.of_generator(generator[1]).digest
+        before = generator.as_it_is() if generator else None
 
         result = operation(*args, **kwargs)
 
@@ -126,14 +134,13 @@ class OperationTracer(DispatchMode):
             memory.writer, memory.digests = len(self._operations), None if signature.is_collective else {}
             memory.is_uninitialised = name in _UNINITIALISED
         if written:
-            has_drawn = generator and state != fingerprints.of_generator(generator[1]).digest
             self._operations.append(
                 Operation(
                     name,
                     *self._place(),
                     inputs,
                     outputs=[] if signature.is_collective else [self._value("", tensor) for tensor in written],
-                    rng=[generator[0], state] if generator and state and has_drawn else None,
+                    rng=before if generator and generator.as_it_is() != before else None,
                     other_rngs=_other_rngs(),
                     is_collective=signature.is_collective,
                     is_in_the_step=self._before_the_step is not None,
@@ -157,7 +164,9 @@ class OperationTracer(DispatchMode):
         tensors, modes = _of_all_modules()
         names = {id(each): f"parameter {number}" for number, each in enumerate(parameters)}
         names |= {id(tensor): name for name, tensor in tensors.items()}
-        named = dict(self._named(names[id(each)], "weights", each) for each in [*parameters, *tensors.values()])
+        in_modules = {id(each) for each in tensors.values()}
+        weights = [*(each for each in parameters if id(each) not in in_modules), *tensors.values()]
+        named = dict(self._named(names[id(each)], "weights", each) for each in weights)
         settings = {
             f"{key}{f' of group {number}' if number else ''}": repr(value)
             for number, group in enumerate(optimizer.param_groups)
@@ -192,16 +201,15 @@ def _has_memory(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > 0
 
 
-def _generator(arguments: dict[str, Any]) -> tuple[str, torch.Generator]:
+def _generator(arguments: dict[str, Any]) -> _Generator:
     if (own := arguments.get("generator")) is not None:
-        return "the generator's", own
+        return _Generator("the generator's", own)
     device = arguments.get("device") or next((each.device for each in _tensors(list(arguments.values()))), None)
     if device is not None and device.type == "cuda":
         torch.cuda.init()
-        return "CUDA's global", torch.cuda.default_generators[
-            torch.cuda.current_device() if device.index is None else device.index
-        ]
-    return "torch's global", torch.default_generator
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return _Generator("CUDA's global", torch.cuda.default_generators[index])
+    return _Generator("torch's global", torch.default_generator)
 
 
 def _other_rngs() -> dict[str, str]:

@@ -208,13 +208,9 @@ class _Probe:
 def _leaves(value: object) -> list[object]:
     found, seen = [value], {id(value)}
     for each in found:  # it grows
-        for item in (
-            each.values()
-            if isinstance(each, dict)
-            else each
-            if isinstance(each, list | tuple | collections.deque)
-            else ()
-        ):
+        if not isinstance(each, dict | list | tuple | collections.deque):
+            continue
+        for item in each.values() if isinstance(each, dict) else each:
             if id(item) not in seen:
                 seen.add(id(item))
                 found.append(item)

@@ -149,6 +149,13 @@ class Value(NamedTuple):
     writer: int | None = None  # the last traced operation that has written there
 
 
+class Draw(NamedTuple):
+    """The generator from which an operation has drawn."""
+
+    generator: str  # as a sentence names it
+    state: str  # a digest, from before
+
+
 class Operation(NamedTuple):
     """One call of a torch kernel."""
 
@@ -159,7 +166,7 @@ class Operation(NamedTuple):
     called_from: str  # the place of the user's frame before that, if there is one
     inputs: list[Value]
     outputs: list[Value]
-    rng: list[str] | None  # the name and the state of the generator that it has drawn from
+    rng: Draw | None
     other_rngs: dict[str, str]  # the states of NumPy's and Python's
     is_collective: bool  # whose outputs are unknown, since it ends later
     is_in_the_step: bool  # of the optimizer
@@ -268,7 +275,9 @@ def _as_trace(operations: list[Any], last_writers: list[int], named: dict[str, A
     def as_operation(fields: list[Any]) -> Operation:
         raw = Operation(*fields)
         return raw._replace(
-            inputs=[Value(*each) for each in raw.inputs], outputs=[Value(*each) for each in raw.outputs]
+            rng=Draw(*raw.rng) if raw.rng else None,
+            inputs=[Value(*each) for each in raw.inputs],
+            outputs=[Value(*each) for each in raw.outputs],
         )
 
     by_memory = {int(memory): Named(*fields) for memory, fields in named.items()}

@@ -52,7 +52,7 @@ def as_json(findings: Findings) -> dict[str, object]:
         "first_difference": findings.noise
         if findings.outcome == "not deterministic"
         else difference and difference.how,
-        "divergence": findings.first_operation and as_divergence(*findings.first_operation),
+        "divergence": findings.first_operation and as_divergence(findings.traced_step, findings.first_operation),
         "not_loaded": findings.not_loaded,
         "suspects": suspects,
         "left_out": findings.left_out,
@@ -76,7 +76,8 @@ def as_lines(findings: Findings) -> list[str]:
     ]
     if findings.outcome == "diverges" and not findings.is_explained:
         lines.append(_without_suspects(findings))
-        lines += [f"Left out of the search: {truncated_list(findings.left_out)}."] * bool(findings.left_out)
+        if findings.left_out:
+            lines.append(f"Left out of the search: {truncated_list(findings.left_out)}.")
     if findings.not_loaded:
         lines.append(
             f"Not tried: the saves after steps {truncated_list(findings.not_loaded)}, since the script has loaded an "
@@ -112,14 +113,17 @@ def _evidence(findings: Findings) -> list[str]:
     if findings.first_operation is None:
         is_compiled = findings.outcome == "diverges" and findings.script.is_compiled and not findings.error
         return [ONLY_THE_STEP] if is_compiled else []
-    step, found = findings.first_operation
-    lines = [found.in_words(step, has_ranks=findings.script.world_size > 1), advice_on(found.cause, findings.script)]
-    return [*filter(None, lines), *["These values differ too:"] * bool(_other_suspects(findings))]
+    lines = [findings.first_operation.in_words(findings.traced_step, has_ranks=findings.script.world_size > 1)]
+    if advice := advice_on(findings.first_operation.cause, findings.script):
+        lines.append(advice)
+    if _other_suspects(findings):
+        lines.append("These values differ too:")
+    return lines
 
 
 def _other_suspects(findings: Findings) -> list[Suspect]:
     """Without the global RNG state that the first operation has named."""
-    detail = findings.first_operation[1].detail if findings.first_operation else ""
+    detail = findings.first_operation.detail if findings.first_operation else ""
     return [each for each in findings.suspects if each.cause != "global RNG" or each.name not in detail]
 
 

@@ -71,8 +71,9 @@ def attributes_of(value: object) -> dict[str, object]:
     kind = type(value)
     found: dict[str, object] = {}
     for name, slot in (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()):
-        with contextlib.suppress(AttributeError):  # it is not set
-            found |= {name: slot.__get__(value)} if type(slot) is types.MemberDescriptorType else {}
+        if type(slot) is types.MemberDescriptorType:
+            with contextlib.suppress(AttributeError):  # it is not set
+                found[name] = slot.__get__(value)
     own = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
     return found if own is value else found | dict(own)
 
@@ -214,9 +215,8 @@ class _Walk:
     def _array(self, value: Any, path: str) -> Fingerprint:
         whole = fingerprints.local_part(value)
         is_dense = _is(whole, *NUMPY_ARRAYS) or whole.layout == torch.strided
-        if (
-            _is(value, *NUMPY_ARRAYS) and getattr(value, "mode", None) == "r"
-        ) or not is_dense:  # a file of data, or of unknown size
+        is_a_data_file = _is(value, *NUMPY_ARRAYS) and getattr(value, "mode", None) == "r"
+        if is_a_data_file or not is_dense:  # the size of a sparse tensor is unknown
             return Fingerprint("", "")
         part = fingerprints.first_part(whole, _MOST_BYTES_EACH if self._bytes < _MOST_BYTES else 64)
         self._bytes += part.nbytes

@@ -65,7 +65,7 @@ def _recorded_mirror(path: Path) -> str | None:
 def _no_such_step(run: str | Path, step: int, steps: Iterable[int]) -> FileNotFoundError:
     listed = truncated_list(sorted(set(steps), reverse=True)) or "none"
     message = f"The run has no checkpoint for step {step}. Its steps are: {listed}."
-    for path in sorted(Path(run, SET_ASIDE).glob(f"superseded-*-{name_for(step, sharded=True)}*"))[-1:]:
+    if path := max(Path(run, SET_ASIDE).glob(f"superseded-*-{name_for(step, sharded=True)}*"), default=None):
         message += f" To continue from {path}, copy it into a new folder as {name_for(step, not path.suffix)}."
     return FileNotFoundError(message)
 
@@ -151,7 +151,10 @@ def fork(run: str, new: Path, step: int) -> Forked:
         make_folder(temporary)
         original, target = source.for_step(step)[0].path, RunFolder(temporary)
         try:
-            (shutil.copytree if original.is_dir() else shutil.copy)(original, temporary / original.name)
+            if original.is_dir():
+                shutil.copytree(original, temporary / original.name)
+            else:
+                shutil.copy(original, temporary)
         except (FileNotFoundError, shutil.Error):
             if original.exists():
                 raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._checkpointer.folder import RunFolder
 from .._checkpointer.versions import check_version
@@ -31,19 +31,23 @@ def write_record(folder: RunFolder, record: ClaimRecord) -> None:
         file.write(json.dumps({"version": 1, **record._asdict()}).encode())
 
 
-def recorded_mirror(folder: Path) -> str | None:
-    """The address of the mirror that the folder has last used."""
+def _read_record(folder: Path) -> dict[str, Any] | None:
     try:
-        return json.loads((folder / _RECORD).read_bytes()).get("mirror") or None
+        fields: dict[str, Any] = json.loads((folder / _RECORD).read_bytes())
     except (FileNotFoundError, ValueError):
         return None
+    return fields
+
+
+def recorded_mirror(folder: Path) -> str | None:
+    """The address of the mirror that the folder has last used."""
+    fields = _read_record(folder) or {}
+    return fields.get("mirror") or None
 
 
 def last_claim(folder: RunFolder, mirror: Mirror, manifest: Manifest) -> int | None:
     """The number of the folder's latest claim on this mirror. None if it has made none."""
-    try:
-        fields = json.loads((folder.path / _RECORD).read_bytes())
-    except (FileNotFoundError, ValueError):
+    if (fields := _read_record(folder.path)) is None:
         return None
     check_version(_RECORD, fields, version=1, package="dt-ckpt")
     if manifest.number == 0 and fields.get("mirror") == mirror.name:

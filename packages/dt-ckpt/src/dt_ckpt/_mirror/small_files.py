@@ -66,7 +66,10 @@ def _walk(root: Path, readers: int, private: list[str]) -> Iterator[str]:
                 if entry.is_file(follow_symlinks=False):
                     yield folder + entry.name
                 elif entry.is_dir(follow_symlinks=False):
-                    (private if readers & ~entry.stat().st_mode else folders).append(f"{folder}{entry.name}/")
+                    if readers & ~entry.stat().st_mode:
+                        private.append(f"{folder}{entry.name}/")
+                    else:
+                        folders.append(f"{folder}{entry.name}/")
 
 
 def _priority(name: str) -> tuple[bool, bool, int, str]:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from .._core.versions import check_version
 from .._core.writers import lines
-from .._core.writers.branches import Branches
+from .._core.writers.branches import Branches, as_branches
 from .._core.writers.point_log import PointLog, as_line
 from .._core.writers.points import Point
 
@@ -52,9 +52,9 @@ class Journal(PointLog):
 
     def branches(self, of_the_run: Branches) -> Branches:
         """The rollbacks that it has followed. A journal of dt 0.3 names only the last."""
-        ids = [None, *(each[0] for each in of_the_run)]
+        ids = [None, *(each.id for each in of_the_run)]
         known = of_the_run[: ids.index(self.identity.branch)] if self.identity.branch in ids else of_the_run[:-1]
-        return list(self.notes[0].get("branches", known))
+        return as_branches(self.notes[0].get("branches", known))
 
     def switch_to(self, identity: Identity, branches: Branches, past: Iterable[Point]) -> bool:
         """Become the journal that was put away under this id, or else a new one with that past. True if it is new."""

@@ -52,7 +52,7 @@ class TrackerWriter(Writer):
 
     def _load(self, run: Run | None, step: int | None) -> None:
         """Continue the folder's run of the tracker, or begin one."""
-        journal, branch = self._log, run.branches[-1][0] if run and run.branches else None
+        journal, branch = self._log, run.branches[-1].id if run and run.branches else None
         start = run.step if run and run.is_this_job else None
         if self._sender is None and self.first_replayed < sys.maxsize:
             start = self.start_step

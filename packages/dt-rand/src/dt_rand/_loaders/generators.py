@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from .._core.derive import MASK32, derive_seed
+from .._core.derive import MASK32, derive_seed, derive_words
+from .._core.global_rng import reseed_cpu
 from .._core.rng_states import GLOBAL_GENERATORS, Generator, get_state, set_state
 from .parts import all_parts
 from .references import Part, is_generator
@@ -69,6 +70,18 @@ def reseed(generator: Generator, seed: int, *keys: int | str) -> None:
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     else:
         generator.seed(seed & MASK32)
+
+
+def reseed_each(held: Mapping[str, Generator], seed: int, *keys: int | str) -> None:
+    """Seed each of these generators by the keys and its path."""
+    for path, generator in held.items():
+        reseed(generator, seed, *keys, path)
+
+
+def reseed_for_collate(held: Mapping[str, Generator], seed: int, share: int, step: int) -> None:
+    """Seed the global generators of the CPU and these, for one share of a step's batch."""
+    reseed_cpu(derive_words(seed, "collate", share, step >> 32), step)
+    reseed_each(held, seed, "collate", share, step)
 
 
 class Generators:

@@ -15,7 +15,7 @@ import numpy as np
 
 from .._core.checks import whole_number
 from .._core.derive import Uint64Array, derive_words, mix64
-from .shares import Share, check_batch_size
+from .shares import Share, check_batch_sizes
 from .stages import BatchSizes
 
 _SORT_UP_TO = 1024  # a Feistel network on so few bits would favour some orders
@@ -63,8 +63,7 @@ class DataOrder:
         self._sizes = sizes
         self.seed = whole_number("seed", seed)
         self.rank, self.world_size = share.number, share.total
-        for step, size in sizes.by_step.items():
-            check_batch_size(size, step, share.total, share.among)
+        check_batch_sizes(sizes, share.total, share.among)
         largest = max(sizes.by_step.values())
         steps_per_epoch = stream.length // largest  # no longer, so that a block touches two epochs at most
         self._steps_per_block = max(1, min(_BLOCK_INDICES // (largest // share.total), steps_per_epoch))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .._core import rank as _rank
 from .._core.checks import whole_number
+from .stages import BatchSizes
 
 
 class Share(NamedTuple):
@@ -40,11 +41,12 @@ def microbatch_shares(of_rank: Share, count: int, part: int, parts: int) -> list
     return [Share(index * parts + part, count * parts, among) for index in own]
 
 
-def check_batch_size(size: int, first_step: int, count: int, among: str) -> None:
+def check_batch_sizes(sizes: BatchSizes, count: int, among: str) -> None:
     """Refuse a global batch that does not divide into ``count`` parts."""
-    if size % count:
-        stage = f" at step {first_step}" if first_step else ""
-        raise ValueError(
-            f"global_batch_size={size}{stage} does not divide among {count} {among}. "
-            f"Use a multiple of {count}, such as {(size // count + 1) * count}."
-        )
+    for first_step, size in sizes.by_step.items():
+        if size % count:
+            stage = f" at step {first_step}" if first_step else ""
+            raise ValueError(
+                f"global_batch_size={size}{stage} does not divide among {count} {among}. "
+                f"Use a multiple of {count}, such as {(size // count + 1) * count}."
+            )

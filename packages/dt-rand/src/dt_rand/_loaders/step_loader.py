@@ -16,7 +16,7 @@ from .._core.derive import derive_seed, derive_words
 from .._core.global_rng import reseed_cpu
 from .._core.versions import check_version
 from .batches import BatchDataset, BatchRequest, CpuLoader, MapDataset, fetch_samples, unchanged
-from .generators import Generators, reseed
+from .generators import Generators, reseed_each, reseed_for_collate
 from .last_batch import Digest, LastBatch, are_alike
 from .mixture import MixedIndices, Mixture, describe_sources
 from .order import DataOrder, Indices, PermutedIndices
@@ -104,23 +104,17 @@ class _BatchMaker:
         self, dataset: MapDataset, step: int, order: DataOrder, indices: list[int], generators: Generators
     ) -> object:
         seed, rank, held = order.seed, order.rank, generators.held()
-
-        def reseed_held(*keys: int | str) -> None:
-            for path, generator in held.items():
-                reseed(generator, seed, *keys, path)
-
         if self.seeding == "sample":
             samples = []
             for position, index in zip(order.positions(step), indices, strict=True):
                 reseed_cpu(_sample_words(seed, position >> 32), position)
-                reseed_held("sample", position)
+                reseed_each(held, seed, "sample", position)
                 samples.append(dataset[index])
         else:
             reseed_cpu(derive_words(seed, "batch", rank, step >> 32), step)
-            reseed_held("batch", rank, step)
+            reseed_each(held, seed, "batch", rank, step)
             samples = fetch_samples(dataset, indices)
-        reseed_cpu(derive_words(seed, "collate", rank, step >> 32), step)
-        reseed_held("collate", rank, step)
+        reseed_for_collate(held, seed, rank, step)
         return self.collate(samples)
 
 

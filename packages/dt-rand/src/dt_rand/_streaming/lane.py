@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._core.derive import derive_words
 from .._core.global_rng import reseed_cpu
-from .._loaders.generators import Generators, reseed
+from .._loaders.generators import Generators, reseed_each
 from .._loaders.last_batch import Digest, LastBatch, are_alike
 from .._loaders.order import permuted
 from .shards import Shards
@@ -73,9 +72,10 @@ class Lane:
     def _read_up_to(self, bookmark: Bookmark) -> Digest | None:
         """Returns the digest of the sample before the bookmark, if the shard has one."""
         self._open(bookmark.turn)
-        last = collections.deque(enumerate(itertools.islice(self._samples, bookmark.offset), 1), maxlen=1)
-        self._offset = last[0][0] if last else 0
-        return LastBatch(last[0][1]).digest() if last and self._offset == bookmark.offset else None
+        sample = None
+        for sample in itertools.islice(self._samples, bookmark.offset):  # noqa: B007
+            self._offset += 1
+        return LastBatch(sample).digest() if 0 < self._offset == bookmark.offset else None
 
     def take(self, count: int) -> list[Any]:
         """The next samples, from as many shards as that needs."""
@@ -125,8 +125,7 @@ def _seeded_samples(shards: Shards, index: int, epoch: int, seed: int, generator
     for offset in itertools.count():
         if generators is not None:
             reseed_cpu(words, offset)
-            for path, generator in generators.held().items():
-                reseed(generator, seed, "shard", epoch, index, offset, path)
+            reseed_each(generators.held(), seed, "shard", epoch, index, offset)
         try:
             sample = next(unread)
         except StopIteration:

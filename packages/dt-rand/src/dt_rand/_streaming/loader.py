@@ -12,13 +12,11 @@ import torch
 from torch.utils.data import default_collate
 
 from .._core import rank as _rank
-from .._core.derive import derive_words
-from .._core.global_rng import reseed_cpu
 from .._core.versions import check_version
-from .._loaders.generators import Generators, reseed
+from .._loaders.generators import Generators, reseed_for_collate
 from .._loaders.last_batch import LastBatch
 from .._loaders.plan import Lead, Plan, refuse_other_settings, refuse_other_start
-from .._loaders.shares import check_batch_size
+from .._loaders.shares import check_batch_sizes
 from .lane import Bookmark
 from .reading import Part, Position, Reading
 from .shards import Shards
@@ -78,9 +76,7 @@ class StreamLoader:
             return self._plan.collate(samples)
 
         def collate_seeded() -> object:
-            reseed_cpu(derive_words(seed, "collate", share, step >> 32), step)
-            for path, generator in generators.held().items():
-                reseed(generator, seed, "collate", share, step, path)
+            reseed_for_collate(generators.held(), seed, share, step)
             return self._plan.collate(samples)
 
         return generators.load_seeded(collate_seeded)
@@ -201,5 +197,4 @@ def _check(lanes: int, plan: Plan) -> None:
             f"step_loader: lanes={lanes} does not divide among {total} {among}, which each take whole lanes. Use a "
             f"number of {among} that divides {lanes}{or_else}. A new run can have a multiple of {total} lanes."
         )
-    for step, size in plan.sizes.by_step.items():
-        check_batch_size(size, step, lanes, "lanes")
+    check_batch_sizes(plan.sizes, lanes, "lanes")

@@ -158,7 +158,8 @@ class PointLog:
             for row in rows:
                 before = self._values_in(row) if "step" in row else {}
                 after = edit(row["step"], before) if before else before
-                if lost := {name: value for name, value in before.items() if after.get(name, after) is not value}:
+                lost = {name: value for name, value in before.items() if name not in after or after[name] is not value}
+                if lost:
                     dropped += as_line(self._with_values(row, lost))
                 if after or not lost:
                     kept += as_line(self._with_values(row, after) if lost else row)
