@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -13,45 +12,19 @@ import torch
 
 from .._core.derive import MASK32, derive_seed, derive_words
 from .._core.global_rng import reseed_cpu
-from .._core.rng_states import GLOBAL_GENERATORS, Generator, get_state, set_state
+from .._core.rng_states import GLOBAL_GENERATORS, Generator, set_state
 from .parts import all_parts
+from .quick_states import read_state
 from .references import Part, is_generator
 
 T = TypeVar("T")
 States = dict[str, Any]  # by name. They can be compared, and are made of what JSON holds.
 
-_TWISTER_BYTES = 625 * 4  # its words, and its position
 _GLOBALS = {  # under the names that a loader's state has for them
     "Python's": GLOBAL_GENERATORS["python"],
     "NumPy's": GLOBAL_GENERATORS["numpy"],
     "torch's": GLOBAL_GENERATORS["torch"],
 }
-
-
-class _NumpysState:
-    """Reads NumPy's global state. That is slow, so the last result is reused while its memory is the same."""
-
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._memory = b""
-        self._state: dict[str, Any] = {}
-
-    def read(self) -> dict[str, Any]:
-        source, memory = np.random.get_bit_generator(), b""  # type: ignore[no-untyped-call, attr-defined, unused-ignore]
-        if type(source) is np.random.MT19937:
-            memory = ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES)
-        if not memory or memory != self._memory or self._state["has_gauss"]:  # a Gaussian is kept back elsewhere
-            self._memory, self._state = memory, get_state(GLOBAL_GENERATORS["numpy"])
-        return self._state
-
-
-_NUMPYS_STATE = _NumpysState()
-
-
-def _state_of(generator: Generator) -> object:
-    return _NUMPYS_STATE.read() if generator is GLOBAL_GENERATORS["numpy"] else get_state(generator)
 
 
 def fingerprint(generator: Generator) -> int:
@@ -131,7 +104,7 @@ class Generators:
     def read(self, *, only_held: bool = False) -> States:
         """Read the generators' states."""
         generators = self.held() if only_held else self._globals | self.held()
-        return {name: _state_of(generator) for name, generator in generators.items()}
+        return {name: read_state(generator) for name, generator in generators.items()}
 
     def missing(self, states: Mapping[str, object]) -> States:
         """Return the given states whose generators do not exist, after another search if there are any."""
@@ -144,8 +117,6 @@ class Generators:
         for name, generator in (self._globals | self.held()).items():
             if name in states:
                 set_state(generator, states[name])
-        if "NumPy's" in states:
-            _NUMPYS_STATE.forget()
 
     @contextlib.contextmanager
     def forked(self) -> Iterator[None]:

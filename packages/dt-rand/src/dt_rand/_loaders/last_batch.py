@@ -17,11 +17,12 @@ from .torch_internals import write_count
 _MOST_VALUES = 64
 _SAMPLED_ITEMS = 256
 
+_Value = torch.Tensor | np.ndarray | np.generic | int | float | str | bytes
 Digest = list[int | None]  # a checksum for each of a batch's first values; None for one that the loop has changed
 
 
 def _values(batch: Any) -> Iterator[object]:
-    if isinstance(batch, torch.Tensor | np.ndarray | np.generic | int | float | str | bytes):
+    if isinstance(batch, _Value):
         yield batch
     elif isinstance(batch, list | tuple):
         for item in batch:
