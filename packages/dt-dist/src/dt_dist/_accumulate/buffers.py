@@ -52,9 +52,9 @@ class Firsts:
         self.assignments: list[Assignment] = []
         self._assigned_tensors: list[Tensor] = []
 
-    def check(self) -> None:
+    def check(self, touched: dict[int, Table]) -> None:
         """Refuse what the other ranks could not follow."""
-        for table in self._tables:
+        for table in touched.values():
             if len(table.live) > len(table.at_start) and table.holds_buffers():
                 name = table.full_name(next(name for name in table.live if name not in table.at_start))
                 raise ValueError(
@@ -66,11 +66,11 @@ class Firsts:
                 "on the same input on all ranks."
             )
 
-    def keep(self) -> None:
+    def keep(self, touched: dict[int, Table]) -> None:
         """Record the present values as the step's result."""
         self._after_first = _copies(self.tensors)
-        for number, table in enumerate(self._tables):
-            for name, value in table.assigned() if table.live else ():
+        for number, table in touched.items():
+            for name, value in table.assigned():
                 if self._rules.of(table, name) == "first":
                     self.assignments.append(Assignment(number, name, self._for_json(value)))
 
@@ -148,9 +148,9 @@ class Sums:
 
     def __init__(self, tables: list[Table], rules: Rules) -> None:
         self._rules = rules
-        self._tables = tables if {"sum", "mean"} & set(rules.by_pattern.values()) else []
         self._values: list[_Summed] = []
-        for table in self._tables:
+        has_sums = not {"sum", "mean"}.isdisjoint(rules.by_pattern.values())
+        for table in tables if has_sums else ():
             numbers = [name for name, value in table.at_start.items() if type(value) in (int, float)]
             for name in [*numbers, *dict(table.tensors())]:
                 if (rule := rules.of(table, name)) in ("sum", "mean"):
@@ -162,10 +162,10 @@ class Sums:
         """A checksum for each, to name one that differs between ranks."""
         return [Fact(each.table.full_name(each.name), f"{checksum([each.read()]):08x}") for each in self._values]
 
-    def add(self, index: int) -> None:
+    def add(self, index: int, touched: dict[int, Table]) -> None:
         """Record what the microbatch with this index has changed."""
         known = {(id(each.table), each.name) for each in self._values}
-        for table in self._tables:
+        for table in touched.values():
             for name, _ in table.assigned():
                 if (id(table), name) not in known and self._rules.of(table, name) in ("sum", "mean"):
                     raise _cannot_be_added_up(table, name)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.tensor_checksum import checksum, weighted_sums
-from .tables import Rules, Table, tables_of
+from .tables import Rules, Table, tables_of, touched_among
 
 _GENERATORS = {torch.Generator, np.random.Generator, np.random.RandomState, random.Random}
 
@@ -59,16 +59,16 @@ class Constants:
     def _digests(self) -> dict[Key, object]:
         return _checksums(self._tensors) | {key: _state_of(each) for key, each in self._generators.items()}
 
-    def note_assignments(self) -> None:
+    def note_assignments(self, touched: dict[int, Table]) -> None:
         """Call before they are undone."""
-        for number, table in enumerate(self._tables):
+        for number, table in touched.items():
             for name, value in table.assigned():
                 if not self._has_a_rule(table, name):
                     self._assigned[number, name] = value
 
     def changed(self) -> list[Change]:
         """The values that have changed. It raises for a generator, for which there can be no rule."""
-        self.note_assignments()
+        self.note_assignments(touched_among(self._tables))
         written = {key for key, digest in self._digests().items() if digest != self._at_start[key]}
         keys = self._assigned.keys() | written
         if drawn_from := keys & self._generators.keys():

@@ -24,7 +24,7 @@ from . import constants, opening, tree_sum
 from .buffers import Assignment, Firsts, Sums
 from .guard import LEFT_EARLY, step_guard
 from .replica import Replica
-from .tables import Rule, Rules, tables_of
+from .tables import Rule, Rules, Table, tables_of, touched_among
 
 T = TypeVar("T")
 
@@ -166,7 +166,7 @@ class _Step:
                 of_each_shard.sent = report.assignments
         except BaseException as error:  # the step is dropped on all ranks, so a loop that catches this can continue
             replica.put_gradients(earlier_gradients)
-            self._rewind()
+            self._rewind(touched_among(self._tables))
             if isinstance(error, _LeftEarlyError) and isinstance(error.__cause__, GeneratorExit):
                 return  # nobody could catch it on this rank, where the optimizer's step raises instead
             raise
@@ -191,17 +191,17 @@ class _Step:
             with _apart_from_other_ranks(self._replicas), self._replica.weighing(factor):
                 yield microbatch
             tree_sum.push(self._gradients, tree_sum.Subtree(index, 1, self._replica.take_gradients(factor)))
-            self._firsts.check()
+            touched = touched_among(self._tables)
+            self._firsts.check(touched)
             if index == 0:
-                self._firsts.keep()
-            self._sums.add(index)
-            self._constants.note_assignments()
-            self._rewind()
+                self._firsts.keep(touched)
+            self._sums.add(index, touched)
+            self._constants.note_assignments(touched)
+            self._rewind(touched)
 
-    def _rewind(self) -> None:
-        for table in self._tables:
-            if table.live:
-                table.rewind()
+    def _rewind(self, touched: dict[int, Table]) -> None:
+        for table in touched.values():
+            table.rewind()
         self._firsts.rewind()
         self._sums.rewind()
 

@@ -47,8 +47,6 @@ class Table(NamedTuple):
 
     def assigned(self) -> Iterator[tuple[str, Any]]:
         """The values that are not those of the start."""
-        if len(self.live) == len(self.at_start) and all(map(operator.is_, self.live.values(), self.at_start.values())):
-            return
         for name, value in list(self.live.items()):
             if value is (before := self.at_start.get(name, _ABSENT)):
                 continue
@@ -84,6 +82,16 @@ def tables_of(layers: Iterable[tuple[str, nn.Module]]) -> list[Table]:
             tables.append(Table(name, layer, own_buffers(layer), own_buffers(layer).copy()))
             tables.append(Table(name, layer, vars(layer), vars(layer).copy()))
     return tables
+
+
+def touched_among(tables: list[Table]) -> dict[int, Table]:
+    """Those in which something has been assigned, by number. Among thousands there are seldom any."""
+    return {
+        number: table
+        for number, table in enumerate(tables)
+        if len(table.live) != len(table.at_start)
+        or (table.live and any(map(operator.is_not, table.live.values(), table.at_start.values())))
+    }
 
 
 class Rules:
