@@ -1,11 +1,11 @@
 """The README's loop with everything on, against a bare DDP loop and the same loop in Accelerate and Fabric.
 
 A block is 500 steps with five log lines and one save. Blocks of all kinds take turns in the same two processes, in
-slices of 50 steps, so that the machine's drift reaches all alike.
+slices of 50 steps, so that the machine's drift reaches all alike. A single part costs less than the noise between
+slices, so the loops that each lack one part take turns step by step.
 """
 
-import collections
-import itertools
+import contextlib
 import logging
 import os
 import random
@@ -14,6 +14,7 @@ import time
 import warnings
 from pathlib import Path
 
+import numpy
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
@@ -24,10 +25,17 @@ import dt_log
 import dt_rand
 
 from .measure import backend_for, since
-from .report import Row, compare, duration
+from .report import Row, compare
 
 BATCH, BLOCK, SLICE, BLOCKS = 32, 500, 50, 5
 SAVE_AT = 5  # early in a slice, so that the background write ends within it
+PARTS = LOADER, METERS, SAVES, DDP, GUARDS = (
+    "`ResumableLoader`",
+    "the meters and TensorBoard",
+    "the saves",
+    "`dt_dist.ddp`",
+    "`Watchdog` and `Preemption`",
+)
 
 
 class Rows(Dataset):
@@ -62,6 +70,16 @@ def train_step(model, optimizer, batch, backward=torch.Tensor.backward):
     return loss
 
 
+class SeededRows(Rows):
+    """Makes only the three calls that seed Python, NumPy and torch, which `step_loader` cannot do without."""
+
+    def __getitem__(self, index):
+        random.seed(index + 2**127)
+        numpy.random.seed(index)
+        torch.default_generator.manual_seed(index)
+        return (self.tensor[index],)
+
+
 def bare(out, data):
     net, optimizer = parts()
     model = torch.nn.parallel.DistributedDataParallel(net)
@@ -70,42 +88,51 @@ def bare(out, data):
         yield
 
 
-def ours(out, data, seeding):
+class Guards:
+    """dt's threads and its helper process, which run only inside `running`."""
+
+    @contextlib.contextmanager
+    def running(self, out):
+        with dt_log.capture(out), dt_dist.Preemption() as self.preemption, dt_dist.Watchdog(600) as self.watchdog:
+            yield
+
+
+def ours(out, data, guards, *, by_step=False, without=None):
+    """The whole loop, or all of it but one of `PARTS`. `by_step` takes `step_loader` and `seed_step`."""
     net, optimizer = parts()
-    model, meters = dt_dist.ddp(net), dt_log.MetricLogger()
-    if seeding == "default":
-        loader = dt_rand.ResumableLoader(DataLoader(data, BATCH, sampler=DistributedSampler(data)))
-    else:
-        loader = dt_rand.step_loader(data, 2 * BATCH, seed=0, seeding=seeding)
-    state = {"model": model, "optimizer": optimizer, "meters": meters, "loader": loader}
+    model = torch.nn.parallel.DistributedDataParallel(net) if without == DDP else dt_dist.ddp(net)
+    meters = dt_log.MetricLogger()
+    state = {"model": model, "optimizer": optimizer, "meters": meters}
+    loader = DataLoader(data, BATCH, sampler=DistributedSampler(data))
+    if without != LOADER:
+        loader = dt_rand.step_loader(data, 2 * BATCH, seed=0) if by_step else dt_rand.ResumableLoader(loader)
+        state["loader"] = loader
     ckpt = dt_ckpt.Checkpointer(out, state, keep_last=3, background=True)
     meters.add_writer(dt_log.TensorBoardWriter(out))
     ckpt.resume()
-    steps = meters.track(endless(loader), every=100, sync=True)
+    steps = enumerate(endless(loader)) if without == METERS else meters.track(endless(loader), every=100, sync=True)
     with ckpt:
-        while True:
-            # The threads and the helper run during this loop's own slices only. Starting them is not timed.
-            with dt_log.capture(out), dt_dist.Preemption() as preemption, dt_dist.Watchdog(600) as watchdog:
-                dist.barrier()
-                began = time.perf_counter()
-                for step, batch in itertools.islice(steps, SLICE):
-                    if seeding != "default":
-                        dt_rand.seed_step(0, step)
-                    meters.update(loss=train_step(model, optimizer, batch))
-                    watchdog.tick()
-                    if preemption.should_stop() or (step + 1) % BLOCK == SAVE_AT:
-                        ckpt.save(step + 1)
-                elapsed = since(began)
-            yield elapsed
+        for step, batch in steps:
+            if by_step:
+                dt_rand.seed_step(0, step)
+            loss = train_step(model, optimizer, batch)
+            if without != METERS:
+                meters.update(loss=loss)
+            if without != GUARDS:
+                guards.watchdog.tick()
+                guards.preemption.should_stop()
+            if without != SAVES and (step + 1) % BLOCK == SAVE_AT:
+                ckpt.save(step + 1)
+            yield
 
 
-def in_slices(steps):
-    while True:
-        dist.barrier()
-        began = time.perf_counter()
-        for _ in range(SLICE):
-            next(steps)
-        yield since(began)
+def time_of(steps, count):
+    """Seconds for each of so many steps."""
+    dist.barrier()
+    began = time.perf_counter()
+    for _ in range(count):
+        next(steps)
+    return since(began) / count
 
 
 def in_accelerate(out, data):
@@ -147,71 +174,66 @@ def in_fabric(out, data):
         yield
 
 
-def _times(folder, seedings):
-    data = Rows(torch.randn(4096, 4, 384))
+def _start(folder):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     os.dup2(os.open(Path(folder, f"stdout{dt_dist.rank()}"), os.O_WRONLY | os.O_CREAT), 1)
+    return Rows(torch.randn(4096, 4, 384)), Guards(), random.Random(0)
+
+
+def _by_slices(folder):
+    """Seconds for each step, by loop and block."""
+    data, guards, order = _start(folder)
     others = {"bare DDP": bare, "a second bare loop": bare, "Accelerate": in_accelerate, "Fabric": in_fabric}
-    loops = {name: in_slices(kind(Path(folder, name), data)) for name, kind in others.items()}
-    loops |= {seeding: ours(Path(folder, seeding), data, seeding) for seeding in seedings}
-    for loop in loops.values():  # builds it and warms it up
-        next(loop)
-    times, order = {name: [0.0] * BLOCKS for name in loops}, random.Random(0)
-    for number in range(BLOCKS * BLOCK // SLICE):
+    own = {name: ours(Path(folder, name), data, guards, by_step=name == "by step") for name in ("whole", "by step")}
+    loops = own | {name: kind(Path(folder, name), data) for name, kind in others.items()}
+    times = {name: [] for name in loops}
+    for _ in range(1 + BLOCKS * BLOCK // SLICE):  # the first builds each loop and warms it up
         for name in order.sample(list(loops), len(loops)):
-            times[name][number * SLICE // BLOCK] += next(loops[name]) / BLOCK
-    for seeding in seedings:
-        loops[seeding].close()
-    return times
+            with guards.running(Path(folder, name)) if name in own else contextlib.nullcontext():
+                times[name].append(time_of(loops[name], SLICE))
+    for loop in own.values():
+        loop.close()
+    return {name: numpy.reshape(each[1:], (BLOCKS, -1)).mean(axis=1).tolist() for name, each in times.items()}
 
 
-def _costs(folder, steps=1500):
-    """Seconds for each step, by part. In a real loop the caches are cold, which doubles what a part takes alone."""
-    data, (net, optimizer) = Rows(torch.randn(4096, 4, 384)), parts()
-    model, meters, costs = dt_dist.ddp(net), dt_log.MetricLogger(), collections.Counter()
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    loaders = {
-        "a bare `DataLoader`": endless(DataLoader(data, BATCH, sampler=DistributedSampler(data))),
-        "`ResumableLoader` around it": endless(
-            dt_rand.ResumableLoader(DataLoader(data, BATCH, sampler=DistributedSampler(data)))
-        ),
-    }
-    stepped = iter(dt_rand.step_loader(data, 2 * BATCH, seed=0))
+def _by_steps(folder):
+    """Seconds of each step, by loop."""
+    data, guards, order = _start(folder)
+    options = {"whole": {}, "by step": {"by_step": True}} | {part: {"without": part} for part in PARTS}
+    loops = {name: ours(Path(folder, name), data, guards, **each) for name, each in options.items()}
+    loops |= {"bare": bare(None, data), "seeding": bare(None, SeededRows(data.tensor))}
+    times = {name: [] for name in loops}
+    with guards.running(folder):
+        for _ in range(SLICE + 3 * BLOCK):  # the first slice builds each loop and warms it up
+            for name in order.sample(list(loops), len(loops)):
+                times[name].append(time_of(loops[name], 1))
+        for loop in loops.values():
+            loop.close()
+    return {name: numpy.array(each[SLICE:]) for name, each in times.items()}
 
-    def timed(name, call, *args, **kwargs):
-        began = time.perf_counter()
-        result = call(*args, **kwargs)
-        costs[name] += (time.perf_counter() - began) / steps
-        return result
 
-    ckpt = dt_ckpt.Checkpointer(folder, {"model": model, "optimizer": optimizer}, background=True)
-    meters.add_writer(dt_log.TensorBoardWriter(folder))
-    lines = meters.track(itertools.count(), every=100, sync=True)
-    with ckpt, dt_dist.Preemption() as preemption, dt_dist.Watchdog(600) as watchdog:
-        for name, loader in loaders.items():
-            for _ in range(steps):
-                train_step(model, optimizer, timed(name, next, loader))
-        for step in range(steps):
-            batch = timed("`step_loader` in its place", next, stepped)
-            timed("`seed_step`", dt_rand.seed_step, 0, step)
-            timed("`track` and TensorBoard", next, lines)
-            timed("`meters.update`", meters.update, loss=train_step(model, optimizer, batch))
-            timed("`Watchdog` and `Preemption`", lambda: (watchdog.tick(), preemption.should_stop()))
-            if step % BLOCK == SAVE_AT:
-                timed("the background saves", ckpt.save, step + 1)
-    return costs
+def _cost(name, with_it, without_it):
+    """The mean difference and its standard error, and the median, which leaves out saves and log lines."""
+    each = (with_it - without_it) * 1e6
+    mean = f"{each.mean():.0f} ± {each.std() / len(each) ** 0.5:.0f} µs"
+    return Row(name, mean, limit=f"the median step: {numpy.median(each):.0f} µs")
+
+
+def _on_two_ranks(measure):
+    with tempfile.TemporaryDirectory() as folder:
+        return dt_dist.spawn(measure, 2, folder, timeout=3000, backend=backend_for(2))[0]
 
 
 def rows():
-    labels = {"default": "over a user's dataset", "sample": "with `step_loader` and `seed_step` instead"}
-    with tempfile.TemporaryDirectory() as folder:
-        times = dt_dist.spawn(_times, 2, folder, list(labels), timeout=3000, backend=backend_for(2))[0]
-    for seeding, label in labels.items():
-        targets = {"within": {"bare DDP": 1.03, "Fabric": 1} if seeding == "default" else {"bare DDP": 1.08}}
-        title = f"A step of the whole loop, {label}"
-        yield compare(title, times, hand=["bare DDP"], peers=["Accelerate", "Fabric"], ours=seeding, **targets)
-    yield compare("Control: a second bare loop in dt's place", times, hand=["bare DDP"], ours="a second bare loop")
-    with tempfile.TemporaryDirectory() as folder:
-        for part, seconds in dt_dist.spawn(_costs, 2, folder, timeout=3000, backend=backend_for(2))[0].items():
-            yield Row(f"Of each step: {part}", duration(seconds))
+    blocks, beside = _on_two_ranks(_by_slices), {"hand": ["bare DDP"], "peers": ["Accelerate", "Fabric"]}
+    yield compare("A step of the whole loop", blocks, ours="whole", within={"bare DDP": 1.03, "Fabric": 1}, **beside)
+    title = "The same with `step_loader` and `seed_step`"
+    yield compare(title, blocks, ours="by step", within={"bare DDP": 1.08}, **beside)
+    yield compare("Control: a second bare loop in dt's place", blocks, hand=["bare DDP"], ours="a second bare loop")
+    steps = _on_two_ranks(_by_steps)
+    yield _cost("Cost in each step: all parts", steps["whole"], steps["bare"])
+    for part in PARTS:
+        yield _cost(f"Of that, {part}", steps["whole"], steps[part])
+    yield _cost("All parts, with `step_loader` and `seed_step`", steps["by step"], steps["bare"])
+    yield _cost("Of that, seeding Python, NumPy and torch for each sample", steps["seeding"], steps["bare"])
