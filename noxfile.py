@@ -225,9 +225,11 @@ def pythons(session: nox.Session) -> None:
 
 
 @nox.session(default=False, reuse_venv=True)
-@nox.parametrize("versions", [nox.param("oldest", id="oldest"), nox.param("newest", id="newest")])
+@nox.parametrize(
+    ("python", "versions"), [nox.param("3.10", "oldest", id="oldest"), nox.param("3.15", "newest", id="newest")]
+)
 def torches(session: nox.Session, versions: str) -> None:
-    """All packages with the lowest declared dependencies, or with the newest releases."""
+    """All packages with the lowest declared Python and dependencies, or with the newest that torch has a build for."""
     declared = [*PROJECT["project"]["dependencies"]]
     for extra in ("tensorboard", "safetensors"):
         declared += PROJECT["project"]["optional-dependencies"][extra]
