@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import dt_ckpt
+import dt_dist
 import dt_log
 from dt_ckpt._checkpointer import saving
 from dt_ckpt._checkpointer.sync import requests, sync, timeouts
@@ -153,6 +154,20 @@ def test_a_frozen_store_host(ranks, tmp_path, call):
     _, outcome = ranks.over_gloo().outcomes(2, _frozen_host, tmp_path, call)
     assert re.match(rf"{call}: rank 0 \(on 127.0.0.1\), which serves the store, does not answer", outcome.value)
     assert outcome.output.count("Still waiting") == 1
+
+
+def _host_that_stalls(rank):
+    dt_dist.barrier()
+    dist.all_gather_object(pids := [None, None], os.getpid())
+    if rank == 0:
+        return dt_dist.barrier(timeout=60)
+    os.kill(pids[0], signal.SIGSTOP)
+    threading.Timer(5.5, os.kill, (pids[0], signal.SIGCONT)).start()
+    return dt_dist.barrier(timeout=2)
+
+
+def test_a_short_timeout_outlasts_a_lost_dns_packet_at_the_store(ranks):
+    assert ranks.over_gloo().run(2, _host_that_stalls) == [None, None]
 
 
 def _slow_write(rank, folder, background):

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 NOTICE_SECONDS = 30.0  # after which a wait for other ranks is reported, once
-LEAST_TIMEOUT = 5.0  # for one request, since a busy host can be slow
+# For one request. The store looks up the name of each new client, and answers nobody meanwhile. A lost DNS packet
+# makes that take 5 s, and the resolver tries twice.
+LEAST_TIMEOUT = 15.0
 
 
 class StoreTimeoutError(RuntimeError):
