@@ -61,8 +61,10 @@ def parameter_names(shape):
     return [name for name in re.findall(r"[(,] ?\*{0,2}(\w+)(?=[=,)])", shape) if name.isidentifier()]
 
 
-@pytest.mark.parametrize("release", ["4dd493c", "0692850"])
-def test_each_name_that_a_released_page_shows_still_takes_its_arguments(release):
+@pytest.mark.parametrize(
+    ("release", "record"), [("4dd493c", "0692850"), ("0692850", "0692850"), ("f97bdd6", "f97bdd6")]
+)
+def test_each_name_that_a_released_page_shows_still_takes_its_arguments(release, record):
     """Both the pages and the signatures come from git, so no change to this tree can excuse a break."""
 
     def git(*words):
@@ -74,7 +76,7 @@ def test_each_name_that_a_released_page_shows_still_takes_its_arguments(release)
     named = set(re.findall(r"\bdt_[a-z_]+\.(?:compat\.)?[A-Za-z]\w*", pages)) - {f"{name}.compat" for name in NAMES}
     assert len(named) > 30
     assert {name for name in named if name.partition(".")[0] in NAMES} - now.keys() == set()
-    for name, shape in json.loads(git("show", "0692850:tests/fixtures/api.json")).items():
+    for name, shape in json.loads(git("show", f"{record}:tests/fixtures/api.json")).items():
         if re.search(rf"\b{name.rpartition('.')[2]}\b", pages):
             assert set(parameter_names(shape)) <= set(parameter_names(now[name])), name
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ._faults.shield import shield_worker
     from ._faults.watchdog import Watchdog
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Interval",

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ._trackers.mlflow import MlflowWriter
     from ._trackers.wandb import WandbWriter
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "JsonlWriter",

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ._loaders.step_loader import step_loader
     from ._streaming.stream import Stream
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "GlobalRNG",
