@@ -15,7 +15,7 @@ BARS = [
     ("Blocking save, FSDP2", "Blocking save of FSDP2 on 2 ranks, GPT-2 with AdamW", "`dcp.save`"),
     ("Resume, FSDP2", "`resume` of FSDP2 on 2 ranks, GPT-2 with AdamW", "`dcp.load`"),
     ("Blocking save, one file", "Blocking save of 512 MiB", "safetensors and fsync"),
-    ("The whole loop", "A step of the whole loop, over a user's dataset", "Fabric"),
+    ("The whole loop", "A step of the whole loop", "Fabric"),
     ("Resume from one file", "`resume` from one file, GPT-2 with AdamW", "safetensors"),
 ]
 
@@ -27,10 +27,12 @@ def _for_readers(row):
 
 
 def replace_table(topic, rows):
-    rows = [_for_readers(row) for row in rows if not row.startswith("| Control")]
-    table = "\n".join([line(["Case", "dt", "Compared with"]), line(["---"] * 3), *rows])
-    before, mark, after = re.split(rf"(<!-- {topic} -->\n\n)(?:\|.*\n)*", PAGE.read_text())
-    PAGE.write_text(f"{before}{mark}{table}\n{after}")
+    """Rewrite the rows of this topic that the page names. To publish another, add a row with its name."""
+    measured = {row.split(" | ")[0]: _for_readers(row) for row in rows}
+    text = PAGE.read_text()
+    if table := re.search(rf"<!-- {topic} -->\n\n.*\n.*\n((?:\|.*\n)+)", text):
+        new = "".join(f"{measured[row.split(' | ')[0]]}\n" for row in table[1].splitlines())
+        PAGE.write_text(text[: table.start(1)] + new + text[table.end(1) :])
 
 
 def _share_of_the_time(row_name, other):

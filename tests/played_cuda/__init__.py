@@ -1,6 +1,16 @@
 """CUDA and nccl, played on torch's CPU build: `python -m pytest --backend=nccl --played`.
 
-docs/contributing.md says what is played and what is not. This module has what a test can ask of it.
+These hold as on a real GPU, and `test_strictness.py` plants a fault for each:
+
+- Tensors on two devices cannot meet in an operation, and each device has its own generator.
+- The host crashes if it reads device memory, and a forked process cannot use CUDA.
+- A non-blocking copy with pinned memory has not happened until something waits for it.
+- Nothing can be read during a graph's capture.
+- nccl refuses CPU tensors, strided tensors, and a GPU that another rank uses. gloo moves the bytes, so a collective
+  blocks the host and a dead rank raises an error.
+
+Mark a test `gpus` if it needs devices, `played` if it needs the counters in this module, and `cpu_only` if it uses
+ranks only as quick processes.
 """
 
 import contextlib

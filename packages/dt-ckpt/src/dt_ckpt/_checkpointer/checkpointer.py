@@ -57,7 +57,7 @@ class Checkpointer:
         group: The ranks that take part. The default is all.
         mirror: A second copy of the run: a path, or a URL that fsspec knows, such as ``s3://bucket/run``. Each save
             is uploaded beside the loop, with the folder's logs and small files. ``resume`` brings them back.
-        global_rng: Save and restore the global RNG states of Python, NumPy, torch and the current device. They are
+        global_rng: Save and restore the global RNG states of Python, NumPy, torch and each GPU. They are
             left alone in any case for a ``read_only`` job.
 
     >>> import tempfile

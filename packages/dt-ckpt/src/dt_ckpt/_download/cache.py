@@ -1,4 +1,13 @@
-"""Where a download goes, and whether the file there is already the right one."""
+"""Where a download goes, and whether the file there is already the right one.
+
+A cached file is ``<cache>/<key>/<name>``. Beside every downloaded file is a folder ``.<name>.dt/``, which is safe to
+delete. Both are a stored format, of version 1. The folder holds:
+
+- ``receipt.json``: ``version``, ``file`` (size and mtime in ns), ``digests`` by algorithm, and ``sources`` (URL keys).
+- ``part-<host>-<pid>-<id>/``: an unfinished download. It has ``data``, and ``journal.json`` with ``version``,
+  ``source``, ``remote`` (size and validator) and the durable ``spans``.
+- ``lock``, which only avoids duplicate downloads.
+"""
 
 from __future__ import annotations
 

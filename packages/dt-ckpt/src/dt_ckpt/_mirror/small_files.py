@@ -2,6 +2,9 @@
 
 A file is stored in pieces, so that a growing one sends little more than what is new. A new piece is joined with those
 before it that are no longer than it, which keeps their number logarithmic until a piece is full.
+
+Metrics and logs are taken first, and each file keeps its mode. If the folder has a log that differs from a newer one in
+the mirror, a ``.log``, ``.out`` or ``.err`` file keeps both parts, and another is copied to ``set-aside/``.
 """
 
 from __future__ import annotations

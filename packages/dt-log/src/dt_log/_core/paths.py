@@ -1,4 +1,8 @@
-"""Paths as users type them. Several dt packages hold an identical copy of this file."""
+"""Paths as users type them. Several dt packages hold an identical copy of this file.
+
+``~`` is the home folder. If there is a folder that is really named ``~``, as in ``./~/runs/x``, that is used, with a
+warning that says where to move it.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,10 @@
 Philox turns a key and a counter into a *block* of four random 32-bit words. The key is a hash of the seed, the stream
 and the kind of draw. The counter is (block number in the row, step, low half of the id, high half of the id). Each
 block gives one, two or four of a row's values.
+
+A block gives four floats of up to 32 bits, two float64 or one integer, in row-major order. A uniform is the top bits
+that its dtype can hold, so it is never 1.0. Normals come from Box-Muller, and end at 6.7 sigma, or 8.5 in float64. An
+integer is ``low + (x * (high - low) >> 128)`` for the block ``x``, word 0 lowest, so its bias is below 2**-64.
 """
 
 from __future__ import annotations

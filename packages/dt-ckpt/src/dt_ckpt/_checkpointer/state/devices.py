@@ -1,4 +1,8 @@
-"""Which device a tensor goes to that the restore makes anew."""
+"""Which device a tensor goes to that the restore has to reconstruct.
+
+It goes to the kind of device that it was saved from: to the one that this rank's modules are on, or else the current
+one, or the CPU if there is none. A checkpoint of a run that used only the CPU follows the live tensor at the same path.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Decides which unread tensors of a checkpoint go straight into the live objects. The others are read at once."""
+"""Decides which unread tensors of a checkpoint go straight into the live objects. The others are read at once.
+
+A module's weights go through a copy if it has loading hooks, changes its dtype, or is in ``per_rank`` or inside an
+object of the user's. They also do if the file holds sparse or quantized tensors or a class of the user's, on a rank
+that cannot see the file, in a ``read_only`` job on a sharded checkpoint, and with torch before 2.8.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""What a Checkpointer puts on disk, and a look at it that needs no torch. Stored files must stay readable."""
+"""What a Checkpointer puts on disk, and a look at it that needs no torch. Stored files must stay readable.
+
+Version 2 holds every attribute of a plain object and no digests. Version 1 has only ``metric``, ``config`` and
+``per_rank``, and from dt 0.2 on ``has_nan`` and a ``layout`` of other tables. ``_upgrade/`` converts both.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,7 @@ class PrivatePart(TypedDict, total=False):
 
     version: int
     metric: float | None
-    config: dict[str, object] | None  # flattened to dotted keys
+    config: dict[str, object] | None  # under dotted keys; a secret is "<hidden …>", with a digest
     has_nan: bool  # in a parameter
     history: dict[str, Any]  # see history.py
     dtensor_rng: str | None  # the device type for which DTensor had made its RNG tracker
