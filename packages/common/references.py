@@ -39,7 +39,10 @@ def is_generator(value: object) -> bool:
 
 def instance_dict(value: object) -> dict[str, object]:
     """An object's own ``__dict__``, not copied. It is empty if the object has none."""
-    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+    try:
+        return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+    except AttributeError:  # from Python 3.12 on, a TypeVar has one that it does not show
+        return {}
 
 
 def with_their_parts(

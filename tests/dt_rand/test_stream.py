@@ -4,6 +4,7 @@ import itertools
 import json
 import multiprocessing
 import random
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -265,15 +266,20 @@ def test_shards_that_have_moved_or_are_now_text_continue(files, tmp_path):
     assert take(moved, 7) == expected
 
 
+def _fails_until_mended(path):
+    for line in _lines(path):
+        if line == "c5" and not path.with_name("mended").exists():
+            raise OSError("connection reset")
+        yield line
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_exception_names_the_shard_and_loses_no_position(files, tmp_path, workers):
-    def read(path):
-        for line in _lines(path):
-            if line == "c5" and not (tmp_path / "mended").exists():
-                raise OSError("connection reset")
-            yield line
-
-    loader, got, others = _over(files, read, num_workers=workers), [], set(multiprocessing.active_children())
+    loader, got, others = (
+        _over(files, _fails_until_mended, num_workers=workers),
+        [],
+        set(multiprocessing.active_children()),
+    )
     batches = iter(loader)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"sample 5 of shard 2 .*c\.txt.*OSError: connection reset"):
@@ -349,3 +355,9 @@ def _pinned(rank):
 @pytest.mark.gpus
 def test_batches_are_pinned(ranks):
     assert ranks.run(1, _pinned) == [True]
+
+
+def test_a_type_variable_within_reach_of_read():
+    variable = typing.TypeVar("variable")
+    stream = Stream([3], lambda shard: (number for number in range(shard) if variable), lanes=1)
+    assert take(step_loader(stream, 3, seed=0, collate_fn=list), 1) == [[0, 1, 2]]

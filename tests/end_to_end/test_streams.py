@@ -91,15 +91,16 @@ PREEMPTED = """
     out = pathlib.Path(sys.argv[1])
     stream = dt_rand.Stream([10**8, 10**9], range, lanes=2)
     loader = dt_rand.step_loader(stream, 2, seed=0, num_workers=2, worker_init_fn=dt_dist.shield_worker)
-    with dt_ckpt.Checkpointer(out, {"loader": loader}) as ckpt, dt_dist.Preemption() as preemption:
-        steps_left = 20  # more than the workers have read ahead
-        for step, batch in enumerate(loader, ckpt.resume()):
-            assert batch.tolist() == [step, step]
-            (out / "running").touch()
-            steps_left -= preemption.should_stop()
-            if not steps_left:
-                ckpt.save(step + 1)
-                break
+    if __name__ == "__main__":  # from Python 3.14 on, the workers import this file
+        with dt_ckpt.Checkpointer(out, {"loader": loader}) as ckpt, dt_dist.Preemption() as preemption:
+            steps_left = 20  # more than the workers have read ahead
+            for step, batch in enumerate(loader, ckpt.resume()):
+                assert batch.tolist() == [step, step]
+                (out / "running").touch()
+                steps_left -= preemption.should_stop()
+                if not steps_left:
+                    ckpt.save(step + 1)
+                    break
 """
 
 

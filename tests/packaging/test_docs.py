@@ -6,6 +6,7 @@ import pkgutil
 import re
 import signal
 import sys
+import warnings
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ def _execute(rank, code, place):
     os.chdir(place)
     os.environ["DT_CKPT_CACHE"] = str(place / "cache")
     sys.argv[1:] = []
+    warnings.filterwarnings("default", "(?s).*step-00000300.pt.*set-aside")  # checkpoints.md damages it on purpose
     exec(compile(code, "page", "exec"), {"__name__": "__main__"})
 
 

@@ -31,6 +31,7 @@ FOLLOWED_BY = {
     "`Dataset`'s array": f"{HERE}::test_a_datasets_array_is_listed",
     "lives in C": f"{HERE}::test_state_in_c_is_left_as_built",
     "looked up in the module": f"{HERE}::test_a_moved_class_is_imported_into_its_old_module",
+    "of transformers": "dt_ckpt/state/test_changing_a_run.py::test_the_arguments_of_a_schedules_partial_are_settings",
     "workers read it": "end_to_end/test_data_in_the_state.py::_stream_under_a_worker",
     "cannot be made again": "end_to_end/test_data_in_the_state.py::test_a_step_loader_notices_other_data",
     "another length": f"{HERE}::test_another_length_is_caught_around_the_loop",

@@ -115,6 +115,7 @@ def test_a_gpus_number_with_no_gpu(tmp_path, write):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_torchscript(tmp_path):
     torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(tmp_path / "w")
     with pytest.raises(RuntimeError, match="is a TorchScript program.*torch.jit.load"):

@@ -51,6 +51,7 @@ def descend(model, optimizer, inputs):
 @pytest.mark.parametrize(
     "name", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1", "Blackjack-v1", "Acrobot-v1", "vector"]
 )
+@pytest.mark.filterwarnings("ignore:np.append converted")  # within Acrobot
 def test_a_gymnasium_environment(tmp_path, name):
     import gymnasium as gym
 

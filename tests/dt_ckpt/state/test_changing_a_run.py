@@ -1,6 +1,7 @@
 """A program that is changed halfway through its run. Each error's advice is followed."""
 
 import copy
+import functools
 import math
 
 import pytest
@@ -289,3 +290,22 @@ def test_a_parameter_group_that_is_added(tmp_path):
     with pytest.raises(ValueError, match=r"Call add_param_group before resume\(\).*dt_ckpt.latest"):
         run(tmp_path / "resumed", 6, before=lambda step: False)
     assert run(tmp_path / "resumed", 6) == run(tmp_path / "unbroken", 6)
+
+
+def test_the_arguments_of_a_schedules_partial_are_settings(tmp_path):
+    def first_rate(total, **options):
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        schedule = lr_scheduler.LambdaLR(
+            optimizer, functools.partial(lambda step, total: 1 - step / total, total=total)
+        )
+        with dt_ckpt.Checkpointer(tmp_path, {"optimizer": optimizer, "schedule": schedule}) as ckpt:
+            step, [rate] = ckpt.resume(**options), schedule.get_last_lr()
+            optimizer.step()
+            schedule.step()
+            ckpt.save(step + 1)
+        return rate
+
+    assert [first_rate(2), first_rate(2)] == [1, 0.5]
+    with pytest.raises(ValueError, match=r"total is 2 in the checkpoint's run and 8 here.*keep_settings=\['schedule"):
+        first_rate(8)
+    assert [first_rate(8, keep_settings=["schedule"]), first_rate(8)] == [0.75, 0.625]

@@ -118,7 +118,7 @@ LOADER_JOB = """
 """
 
 
-@pytest.mark.parametrize(("size", "context"), [(2, "fork"), (1, "spawn")])
+@pytest.mark.parametrize(("size", "context"), [(2, "fork"), (1, "spawn"), (1, "forkserver")])
 def test_sigterm_to_everything_with_loader_workers(tmp_path, size, context):
     launcher = torchrun(size) if size > 1 else [sys.executable]
     with Program([*launcher, script(tmp_path, LOADER_JOB), tmp_path, context]) as job:

@@ -109,7 +109,8 @@ def test_close_does_not_wait_for_a_forked_child(log):
 def test_forked_loader_workers(log):
     body = """
         import torch
-        list(torch.utils.data.DataLoader(range(4), num_workers=1, collate_fn=lambda batch: print("worker", batch)))
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        list(torch.utils.data.DataLoader(range(4), collate_fn=lambda batch: print("worker", batch), **options))
     """
     run(command(log, body))
     assert log.read_text().count("worker [") == 4
@@ -162,6 +163,7 @@ def test_a_terminal_stays_a_terminal(log):
         while os.get_terminal_size().columns != 99:
             time.sleep(0.01)
         answer = 6 * 7
+        os.environ["PYTHON_BASIC_REPL"] = "1"  # Python 3.15's line editor raises when its terminal is closed
         pdb.Pdb(nosigint=True).set_trace()
         try:
             print("waiting")
@@ -196,7 +198,7 @@ def test_a_terminal_stays_a_terminal(log):
             os.write(terminal, keys)
         wait_until(lambda: shows(b"interrupted"))
         os.close(terminal)
-        assert job.wait() == 0
+        assert job.wait() == 0, log.read_text()[-2000:]
         job.assert_nothing_left()
     lines = log.read_text().splitlines()
     assert lines[0] == "tty True True 123 red"

@@ -67,7 +67,10 @@ _FOR_AN_OPERATION_WITH_DT: dict[first_difference.Cause, str] = {
     "moment": "Put the optimizer in state, and save after its step.",
     "rng": "Put your own generators in state. Call resume() just before the loop, and save() last in the step.",
     "draw": "Call resume() last, just before the loop, and save() last in the step.",
-    "batch": "Put a ResumableLoader or a step_loader in state, or the batch if the loop fetches it a step ahead.",
+    "batch": (
+        "Put a ResumableLoader or a step_loader in state, or the batch if the loop fetches it a step ahead. If the "
+        "loop counts an epoch's batches, use enumerate(loader, loader.position)."
+    ),
 }
 
 

@@ -74,7 +74,10 @@ def attributes_of(value: object) -> dict[str, object]:
         if type(slot) is types.MemberDescriptorType:
             with contextlib.suppress(AttributeError):  # it is not set
                 found[name] = slot.__get__(value)
-    own = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+    try:
+        own = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return found
     return found if own is value else found | dict(own)
 
 

@@ -14,6 +14,8 @@ import tempfile
 from pathlib import Path
 from typing import IO
 
+from .torch_internals import let_this_worker_follow
+
 _MARK = "dt-preemption-"
 
 
@@ -37,12 +39,15 @@ def _shielded_by(pid: int) -> bool:
 def shield_worker(worker_id: int) -> None:
     """A ``worker_init_fn`` that lets a worker outlive SIGTERM, SIGUSR1 and SIGUSR2 during a ``Preemption`` block.
 
-    torchrun and SLURM signal the workers too, and a dead worker makes the loader raise before the save.
+    torchrun and SLURM signal the workers too, and a dead worker makes the loader raise before the save. With the
+    start method ``forkserver``, it still raises if it has to wait five seconds for a batch after the signal.
     """
     parent = multiprocessing.parent_process()
     if parent is None or parent.pid is None or os.name != "posix":
         return
     pid = parent.pid
+    if os.getppid() != pid:  # it is the child of a fork server, as from Python 3.14 on, and the signal will kill that
+        let_this_worker_follow(parent)
     if not os.path.isdir(f"/proc/{pid}/fd"):  # not Linux: at least leave the group that torchrun signals
         os.setpgid(0, 0)
         return

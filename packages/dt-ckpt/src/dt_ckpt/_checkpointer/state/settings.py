@@ -136,6 +136,9 @@ def describe(value: Optimizer | LRScheduler) -> Settings:
         is_states_of_parts = bool(parts) and isinstance(item, list) and all(isinstance(x, dict) for x in item)
         if not is_states_of_parts:
             described[name] = _text(item)
+    for number, function in enumerate(getattr(value, "lr_lambdas", ())):
+        if isinstance(function, functools.partial):  # as in the schedules of transformers
+            described.update({f"lr_lambdas.{number}.{name}": _text(item) for name, item in function.keywords.items()})
     for number, part in enumerate(parts):
         described.update({f"schedulers.{number}.{name}": text for name, text in describe(part).items()})
     return described

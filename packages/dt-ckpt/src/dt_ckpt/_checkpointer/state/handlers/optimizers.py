@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -203,7 +204,8 @@ def _load(match: Match) -> None:
 
     with groups_kept(match.target):
         groups_before = [dict(group) for group in optimizer.param_groups]
-        optimizer.load_state_dict(dict(state))
+        with _casting():
+            optimizer.load_state_dict(dict(state))
         placed: dict[object, Tensor] = {}
         for index, parameter in parameters.items():
             if index in state["state"] and parameter in optimizer.state:
@@ -214,6 +216,12 @@ def _load(match: Match) -> None:
         if zero is not None:  # the outer groups are the ones that count: each step copies them inward
             for outer, inner in zip(zero.param_groups, optimizer.param_groups, strict=True):
                 outer.update({key: value for key, value in inner.items() if key not in ("params", "param_names")})
+
+
+def _casting() -> contextlib.AbstractContextManager[object]:
+    """Ask for the cast that ``_CastUndoer`` expects. torch 2.16 otherwise warns that its default will change."""
+    choose = getattr(torch.optim, "preserve_state_dtype_on_load", None)
+    return choose(False) if choose else contextlib.nullcontext()
 
 
 def live_moments(optimizer: Optimizer, parameters: Mapping[Any, Tensor]) -> dict[KeyPath, Tensor]:
