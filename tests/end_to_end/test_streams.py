@@ -1,5 +1,6 @@
 """The recipes of docs/streams.md with their real libraries, and a stream whose workers are preempted."""
 
+import importlib.metadata
 import importlib.util
 import itertools
 import json
@@ -78,6 +79,8 @@ def _follow(rank, recipe, make_data, folder):
 def test_a_recipe_shuffles_reads_everything_and_resumes_with_workers(ranks, tmp_path, recipe, make_data, library):
     if not importlib.util.find_spec(library):
         pytest.skip(f"{library} is not installed")
+    if library == "datasets" and int(importlib.metadata.version(library).split(".")[0]) < 3:
+        pytest.skip("the lowest requests brings a datasets whose streams cannot be sharded")
     [(unbroken, resumed)] = ranks.run(1, _follow, recipe, make_data, tmp_path, group=False, env=lambda _: OFFLINE)
     assert resumed == unbroken
     epochs = [list(itertools.chain(*unbroken[first : first + 12])) for first in (0, 12)]

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -97,6 +98,7 @@ def test_a_mounted_bucket_with_no_rename_is_refused_at_the_start(tmp_path, monke
             name,
             lambda a, b, real=real: (refuse(errno.ENOSYS) if f"{tmp_path}/{mounted}/" in str(a) else real)(a, b),
         )
+    monkeypatch.setattr(Path, "rename", lambda a, b: os.rename(a, b))  # Python 3.10 has bound the real one
     with Job(tmp_path / "a", tmp_path / "m") as job, pytest.raises(OSError, match="mirror='s3://bucket/run'"):
         job.resume()
 
@@ -104,6 +106,7 @@ def test_a_mounted_bucket_with_no_rename_is_refused_at_the_start(tmp_path, monke
 def _without_folder_renames(rank, folder):
     rename = os.rename
     patch(os, "rename", lambda a, b: refuse(errno.EMFILE)() if os.path.isdir(a) else rename(a, b))
+    patch(Path, "rename", lambda a, b: os.rename(a, b))
     with Filled(False).checkpointer(folder / "plain") as ckpt:
         ckpt.save(ckpt.resume())
     with pytest.raises(OSError, match="mirror='gs://bucket/run'"):
