@@ -226,7 +226,8 @@ def _on_two_ranks(measure):
 
 
 def rows():
-    blocks, beside = _on_two_ranks(_by_slices), {"hand": ["bare DDP"], "peers": ["Accelerate", "Fabric"]}
+    blocks = _on_two_ranks(_by_slices)
+    beside = {"hand": ["bare DDP"], "peers": ["Accelerate", "Fabric"]}
     yield compare("A step of the whole loop", blocks, ours="whole", within={"bare DDP": 1.03, "Fabric": 1}, **beside)
     title = "The same with `step_loader` and `seed_step`"
     yield compare(title, blocks, ours="by step", within={"bare DDP": 1.08}, **beside)

@@ -275,11 +275,9 @@ def _fails_until_mended(path):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_exception_names_the_shard_and_loses_no_position(files, tmp_path, workers):
-    loader, got, others = (
-        _over(files, _fails_until_mended, num_workers=workers),
-        [],
-        set(multiprocessing.active_children()),
-    )
+    loader = _over(files, _fails_until_mended, num_workers=workers)
+    got = []
+    others = set(multiprocessing.active_children())
     batches = iter(loader)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"sample 5 of shard 2 .*c\.txt.*OSError: connection reset"):

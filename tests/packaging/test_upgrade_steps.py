@@ -54,9 +54,10 @@ FOLLOWED_BY = {
 
 def test_each_step_has_a_test():
     release = (ROOT / "CHANGELOG.md").read_text().partition("## 0.4.0")[2].partition("## 0.3.0")[0]
-    rows = [row for row in re.findall(r"(?m)^\| (.*) \| (.*) \|$", release) if row[1] not in ("Upgrade step", "None.")]
-    assert len(rows) == len(FOLLOWED_BY)
-    assert [change for change, _ in rows if not any(words in change for words in FOLLOWED_BY)] == []
+    rows = re.findall(r"(?m)^\| (.*) \| (.*) \|$", release)
+    breaks = [change for change, step in rows if step not in ("Upgrade step", "None.")]
+    assert len(breaks) == len(FOLLOWED_BY)
+    assert [change for change in breaks if not any(words in change for words in FOLLOWED_BY)] == []
     for file, name in (test.split("::") for test in FOLLOWED_BY.values()):
         assert f"def {name}" in (ROOT / "tests" / file).read_text()
 
